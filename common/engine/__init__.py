@@ -1,0 +1,1 @@
+"""Everything that needs torch: models, KV pool, attention, head and sampler."""

@@ -1,0 +1,87 @@
+"""A model with its pool and head, and the threads that run its steps."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from common.checkpoint import Checkpoint
+from common.engine.batch import SequenceRows
+from common.engine.devices import open_device, pool_slots
+from common.engine.exchange import Exchange
+from common.engine.head import Head
+from common.engine.kernels.plain import Kernels
+from common.engine.models import load_model
+from common.engine.pool import KvPool, row_words
+from common.engine.step import StepContext
+from common.messages import Identity
+from splitfill.errors import StartupError
+from splitfill.settings import Assignment
+
+Result = TypeVar("Result")
+
+
+class Engine:
+    def __init__(self, assignment: Assignment, decodes: bool, kernels: Kernels | None = None) -> None:
+        settings = assignment.settings
+        self.kernels = kernels = kernels or open_device(assignment, decodes)
+        checkpoint = Checkpoint(settings)
+        self.max_model_len = checkpoint.max_model_len
+        self.overlap = kernels.device.type == "cuda" if settings.overlap is None else settings.overlap
+        self.progress = 0
+        self.model = load_model(checkpoint, kernels, settings.random_weights)
+        self.head = Head(self.model.head, checkpoint.vocab_size, kernels, self._advance)
+        states, ranks = self.model.layer_states, 1 if decodes else settings.cp
+        token_bytes = 4 * row_words(states) * len(states)
+        slots = pool_slots(assignment, kernels, token_bytes, ranks, self.max_model_len)
+        if slots * ranks < kernels.page_slots:
+            raise StartupError(
+                f"The KV pool would hold {max(0, slots * ranks)} tokens, less than a page of {kernels.page_slots}. "
+                "Raise --kv-tokens, free some memory, or start fewer workers."
+            )
+        self.pool = KvPool(states, -(-slots // kernels.page_slots), kernels.page_slots, kernels.device)
+        self.identity = Identity(
+            fingerprint=checkpoint.fingerprint()
+            | {
+                "weights": checkpoint.weight_version(),
+                "dtype": str(kernels.dtype),
+                "kv_layout": f"{len(states)} layers of {self.pool.row_bytes} bytes",
+            },
+            kv_pages=self.pool.pages,
+            page_tokens=kernels.page_slots * ranks,
+            kv_bytes_per_token=token_bytes,
+            pids=(os.getpid(),),
+        )
+
+    def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor, exchange: Exchange | None = None) -> Tensor:
+        """Runs this rank's rows, stores their KV, and returns their final hidden states."""
+        step = StepContext(sequences, self.pool, self.kernels, exchange, self._advance)
+        if len(tokens):
+            return self.model.forward(tokens, step)
+        for layer in range(len(self.pool.layers)):  # the other ranks need our KV even when we have no rows
+            step.context(layer)
+        return torch.empty(0, self.model.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
+
+    def _advance(self) -> None:
+        self.progress += 1
+
+
+class ModelThread:
+    """Keeps the model off the event loop. A step is launched on one thread and collected on another,
+    so waiting for a device's results never delays the next launch."""
+
+    def __init__(self) -> None:
+        self._launcher = ThreadPoolExecutor(1, "model")
+        self._collector = ThreadPoolExecutor(1, "collect")
+
+    def call(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
+        return asyncio.wrap_future(self._launcher.submit(torch.inference_mode()(work)))
+
+    def step(self, launch: Callable[[], Callable[[], Result]]) -> asyncio.Future[Result]:
+        """Steps run, and end, in the order of these calls."""
+        launched = self._launcher.submit(torch.inference_mode()(launch))
+        return asyncio.wrap_future(self._collector.submit(lambda: launched.result()()))

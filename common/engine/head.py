@@ -1,0 +1,126 @@
+"""The head, in tiles under a byte budget: the tokens × vocabulary matrix never exists."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.engine.batch import flatten
+from common.engine.kernels.plain import Kernels, Linear
+from common.engine.readout import Readout
+from common.engine.sampler import sample
+from common.engine.scores import score, scratch_bytes
+from common.messages import Event, Fragment, not_finite
+from common.records import Columns, narrow
+
+# The sampler's temporaries, in rows of logits.
+_SAMPLER_COPIES = 8
+
+
+class _Block(NamedTuple):
+    readouts: list[Readout]
+    columns: Columns
+    words: Callable[[], NDArray[Any]]
+
+
+class HeadOutput:
+    """Results that may still be on the device."""
+
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
+        # The drawn tokens, in the order of their readouts.
+        self.drawn: list[Tensor] = []
+
+    def collect(self) -> Iterator[tuple[Readout, Fragment | Event]]:
+        for readouts, columns, words in self.blocks:
+            records = words().view(columns.dtype)[:, 0]
+            faulty = records["token_ids"] < 0
+            any_faulty, row = faulty.any(), 0
+            for readout in readouts:
+                rows = slice(row, row := row + len(readout.rows))
+                lease, wanted = readout.job.lease, readout.scoring.columns
+                if any_faulty and faulty[rows].any():
+                    yield readout, not_finite(lease, readout.positions[int(faulty[rows].argmax())])
+                else:
+                    own = records[rows] if wanted == columns else narrow(records[rows], columns, wanted)
+                    yield readout, Fragment(lease, readout.choice, readout.positions, wanted, own)
+
+
+class Head:
+    """Three quarters of the budget hold a tile of logits. The rest reduces it, a block of rows at a time."""
+
+    def __init__(self, project: Linear, vocab_size: int, kernels: Kernels, advance: Callable[[], None]) -> None:
+        self._project, self._vocab_size, self._kernels, self._advance = project, vocab_size, kernels, advance
+        self._scratch_bytes = kernels.head_budget_bytes // 4
+        self._tile_rows = max(1, 3 * self._scratch_bytes // (4 * vocab_size))
+
+    def launch(self, hidden: Tensor, input_tokens: Tensor, readouts: Sequence[Readout]) -> HeadOutput:
+        """`input_tokens` are the tokens that the rows of `hidden` were computed from."""
+        output = HeadOutput()
+        total = sum(len(readout.rows) for readout in readouts)
+        if not total:
+            return output
+        even_rows = -(-total // -(-total // self._tile_rows))  # a small last tile would reread the weights for little
+        for tile in _pack(sorted(readouts, key=lambda readout: readout.draws), even_rows):
+            rows = self._kernels.to_device(flatten([readout.rows for readout in tile]))
+            logits, first = self._project(hidden.index_select(0, rows)), 0
+            for draws in (False, True):
+                alike = [readout for readout in tile if readout.draws == draws]
+                for block in _pack(alike, self._block_rows(alike)) if alike else ():
+                    span = slice(first, first := first + sum(len(readout.rows) for readout in block))
+                    self._reduce(logits[span], block, input_tokens[rows[span]] if draws else None, output)
+            del logits  # before the next tile is allocated
+            self._advance()
+        return output
+
+    def _block_rows(self, readouts: Sequence[Readout]) -> int:
+        row_bytes = scratch_bytes(_union(readouts), self._vocab_size)
+        if readouts[0].draws:
+            row_bytes += _SAMPLER_COPIES * 4 * self._vocab_size
+        return max(1, self._scratch_bytes // row_bytes)
+
+    def _reduce(self, logits: Tensor, block: list[Readout], last_tokens: Tensor | None, output: HeadOutput) -> None:
+        kernels, columns = self._kernels, _union(block)
+        if last_tokens is None:
+            known = [each.tokens[each.positions.start : each.positions.stop : each.positions.step] for each in block]
+            targets = kernels.to_device(np.concatenate(known, dtype=np.int64))
+        else:
+            targets, shaped = sample(kernels, logits, block, last_tokens)
+            output.drawn.append(targets)
+            if any(as_sampled := [readout.scoring.as_sampled for readout in block]):
+                logits = torch.where(kernels.to_device(np.array(as_sampled))[:, None], shaped, logits)
+        if any(readout.scoring.temperature != 1 for readout in block):
+            temperatures = [np.full(len(each.rows), each.scoring.temperature, np.float32) for each in block]
+            logits /= kernels.to_device(np.concatenate(temperatures))[:, None]
+        named = kernels.to_device(_named_ids(block, columns.named)) if columns.named else None
+        output.blocks.append(_Block(block, columns, kernels.to_host(score(kernels, logits, targets, columns, named))))
+
+
+def _pack(readouts: Sequence[Readout], most: int) -> Iterator[list[Readout]]:
+    """Cuts readouts into runs of at most this many rows."""
+    room = most
+    run: list[Readout] = []
+    for readout in readouts:
+        while len(readout.rows) > room:
+            yield [*run, readout.part(slice(room))] if room else run
+            readout, run, room = readout.part(slice(room, None)), [], most
+        if readout.rows:
+            run.append(readout)
+            room -= len(readout.rows)
+    if run:
+        yield run
+
+
+def _union(readouts: Sequence[Readout]) -> Columns:
+    return Columns(*map(max, zip(*{readout.scoring.columns for readout in readouts}, strict=True)))
+
+
+def _named_ids(block: Sequence[Readout], width: int) -> NDArray[np.int64]:
+    ids, row = np.full((sum(len(readout.rows) for readout in block), width), -1), 0
+    for readout in block:
+        own = readout.scoring.named_at(readout.positions)
+        ids[row : (row := row + len(own)), : own.shape[1]] = own
+    return ids

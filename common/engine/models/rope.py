@@ -1,0 +1,75 @@
+"""Rotary position embeddings, and the ways checkpoints stretch them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitfill.errors import StartupError
+
+
+class Rope:
+    def __init__(self, config: dict[str, Any], dim: int, device: torch.device) -> None:
+        settings = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        theta = settings.get("rope_theta", config.get("rope_theta", 10000.0))
+        kind = settings.get("rope_type", settings.get("type", "default"))
+        if settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
+            raise StartupError("config.json sets partial_rotary_factor, which this family does not support.")
+        trained_len = settings.get("original_max_position_embeddings", config["max_position_embeddings"])
+        factor = settings.get("factor") or config["max_position_embeddings"] / trained_len
+        # In float32 as in training: at long contexts the rounding of the angles shows in the scores.
+        frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        magnitude = 1.0
+        # `kept` is the share of each frequency that is not slowed down by `factor`.
+        if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the longest context that we serve
+            kept = torch.ones_like(frequencies)
+        elif kind == "linear":
+            kept = torch.zeros_like(frequencies)
+        elif kind == "llama3":
+            turns = trained_len * frequencies / (2 * math.pi)
+            kept = _ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
+        elif kind == "yarn":
+            kept = _yarn_kept(settings, dim, theta, trained_len)
+            magnitude = _yarn_magnitude(settings, factor)
+        elif kind == "longrope":  # served up to its trained length, where the short factors apply
+            kept = torch.ones_like(frequencies)
+            frequencies = frequencies / torch.tensor(settings["short_factor"])
+            magnitude = math.sqrt(1 + math.log(max(factor, 1), trained_len))
+        else:
+            raise StartupError(
+                f"config.json asks for RoPE of type {kind!r}; supported are linear, dynamic, llama3, yarn and longrope."
+            )
+        self._frequencies = (frequencies * kept + frequencies / factor * (1 - kept)).to(device)
+        self._magnitude = torch.tensor(float(settings.get("attention_factor") or magnitude), device=device)
+
+    def rotation(self, positions: Tensor) -> Tensor:
+        """Complex, [rows, 1, dim / 2]."""
+        return torch.polar(self._magnitude, positions[:, None, None] * self._frequencies)
+
+
+def pair_up(weight: Tensor, dim: int) -> Tensor:
+    """Checkpoints rotate element i of a head with i + dim / 2. This makes them neighbours."""
+    return torch.unflatten(weight, 0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _ramp(values: Tensor, low: float, high: float) -> Tensor:
+    return ((values - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+
+def _yarn_kept(settings: dict[str, Any], dim: int, theta: float, trained_len: int) -> Tensor:
+    # The pairs that turn this many times over the trained length.
+    fast, slow = (
+        dim / 2 * math.log(trained_len / (2 * math.pi * turns), theta)
+        for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
+    )
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    return 1 - _ramp(torch.arange(dim // 2), max(fast, 0), min(slow, dim - 1))
+
+
+def _yarn_magnitude(settings: dict[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return float((1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"]))
+    return 1 + growth

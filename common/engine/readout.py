@@ -1,0 +1,25 @@
+"""What the head is asked for: which rows of a step become which results."""
+
+from typing import NamedTuple
+
+from common.jobs import PROMPT, Job, Scoring
+from common.records import Tokens
+
+
+class Readout(NamedTuple):
+    job: Job
+    # PROMPT scores known tokens. Any other choice draws one token, and scores it.
+    choice: int
+    # Rows of the step's hidden states; row i predicts the token at positions[i].
+    rows: range
+    positions: range
+    # The sequence so far. For a draw, the last token may still be on the device, and is taken from there.
+    tokens: Tokens
+    scoring: Scoring
+
+    @property
+    def draws(self) -> bool:
+        return self.choice != PROMPT
+
+    def part(self, rows: slice) -> "Readout":
+        return self._replace(rows=self.rows[rows], positions=self.positions[rows])

@@ -1,0 +1,51 @@
+"""What a model sees of a step: positions, a place to store KV, and attention over the context."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from common.engine.batch import SequenceRows, causal, flatten
+from common.engine.exchange import Exchange, GatheredPages
+from common.engine.kernels.plain import Attention, Kernels
+from common.engine.pool import KvPool, unpack
+from common.pages import Shard
+
+
+class StepContext:
+    def __init__(
+        self,
+        sequences: Sequence[SequenceRows],
+        pool: KvPool,
+        kernels: Kernels,
+        exchange: Exchange | None,
+        advance: Callable[[], None],
+    ) -> None:
+        self._pool, self._kernels, self._advance = pool, kernels, advance
+        shard = exchange.shard if exchange else Shard()
+        slots = [shard.slots(rows.local_positions, rows.pages, pool.page_slots) for rows in sequences]
+        self.positions = kernels.to_device(flatten([rows.local_positions for rows in sequences]))
+        # Where each row's own KV goes in `stored`.
+        self.slots = kernels.to_device(np.concatenate(slots))
+        self._gathered = GatheredPages(sequences, pool, exchange) if exchange else None
+        self._sequences = self._gathered.sequences if self._gathered else sequences
+        self._page_tokens = pool.page_slots * shard.ranks
+        self._attention: dict[int | None, Attention] = {}
+
+    def stored(self, layer: int) -> dict[str, Tensor]:
+        """This rank's pool for the layer. The model writes the step's rows before it attends."""
+        return self._pool.layers[layer]
+
+    def context(self, layer: int) -> dict[str, Tensor]:
+        """The layer's tensors for whole sequences. Call once for each layer, in order, with or without rows."""
+        self._advance()
+        if self._gathered is None:
+            return self._pool.layers[layer]
+        return unpack(self._gathered.layer(layer), self._pool.layer_states[layer])
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None = None) -> Tensor:
+        """Causal attention of [rows, heads, dim] over the layer's "kv"; gives [rows, heads * dim]."""
+        if window not in self._attention:
+            visibility = causal(self._sequences, self._page_tokens, window)
+            self._attention[window] = self._kernels.plan_attention(visibility)
+        return self._attention[window](queries, self.context(layer)["kv"], scale)

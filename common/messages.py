@@ -1,0 +1,104 @@
+"""What workers send back, as plain data. Each names its address and never a batch slot."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from common.jobs import Lease
+from common.records import Columns, Records
+
+# Bulk data travels in pieces of at most this size; gRPC slows down badly on larger messages.
+FRAME_BYTES = (1 << 20) - 4096
+
+
+class ProtocolError(Exception):
+    """A peer sent something malformed, or at odds with the job."""
+
+
+class Fragment(NamedTuple):
+    lease: Lease
+    choice: int
+    positions: range
+    columns: Columns
+    records: Records
+
+    def pieces(self) -> Iterator["Fragment"]:
+        rows = max(1, FRAME_BYTES // self.records.itemsize)
+        if len(self.positions) <= rows:
+            yield self
+            return
+        for first in range(0, len(self.positions), rows):
+            piece = slice(first, first + rows)
+            yield self._replace(positions=self.positions[piece], records=self.records[piece])
+
+
+class KvFrame(NamedTuple):
+    lease: Lease
+    positions: range
+    layers: range
+    # Bytes, opaque to all but the pools: for each position, the rows of those layers end to end.
+    data: Any
+
+
+class Outcome(IntEnum):
+    RESERVED = 1  # decode holds pages for the job, so prefill may ship to it
+    ADMITTED = 2  # prefill has started on the job
+    FILLED = 3  # decode has all that prefill ships
+    DONE = 4  # the worker has sent all that it will
+    RETRACTED = 5  # decode took back the pages of a choice, or of the whole lease
+    UNDELIVERED = 6  # prefill lost its link to the destination
+    FAILED = 7  # the request is at fault, and another attempt would fare no better
+
+
+class Event(NamedTuple):
+    lease: Lease
+    outcome: Outcome
+    choice: int | None = None
+    message: str = ""
+    cached_tokens: int = 0
+
+
+class Cancel(NamedTuple):
+    lease: Lease
+    # None: the whole lease.
+    choice: int | None = None
+
+
+class Identity(NamedTuple):
+    """What a worker says of itself when a peer connects."""
+
+    fingerprint: dict[str, str]
+    kv_pages: int
+    page_tokens: int
+    prefill_tokens: int = 1
+    kv_bytes_per_token: int = 0
+    pids: tuple[int, ...] = ()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_pages * self.page_tokens
+
+
+def first_difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """Names a field in which two fingerprints differ."""
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            return f"{name} differs ({ours.get(name, 'unset')} and {theirs.get(name, 'unset')})"
+    return None
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_pages_used: int = 0
+    kv_pages_cached: int = 0
+    progress: int = 0
+    draining: bool = False
+
+
+def not_finite(lease: Lease, position: int) -> Event:
+    message = (
+        f"The model computed NaN or infinity at or before position {position}. "
+        "Check the weights; in float16, try --dtype bfloat16."
+    )
+    return Event(lease, Outcome.FAILED, message=message)

@@ -1,0 +1,3 @@
+from common import process
+
+process.run("decode_worker.service")

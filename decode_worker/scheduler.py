@@ -1,0 +1,232 @@
+"""Decides what a decode worker admits, what each step runs, and what to retract when pages run out."""
+
+import bisect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from common.jobs import PROMPT, Job, Lease
+from common.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome, ProtocolError
+from common.pages import PageAllocator, PageCopy, StepsInFlight
+from common.records import Tokens
+from decode_worker.reservation import ModelTraits, Reservation
+from decode_worker.step import PENDING, Arrival, Continuation, Step
+
+MAX_CHOICES = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Choice:
+    job: Job
+    index: int
+    pages: list[int]
+    tokens: Tokens
+    length: int  # tokens in the log
+    stored: int  # positions whose KV is in the pool, or will be by a step in flight
+    # Whether its last page is one that another choice goes on writing to.
+    borrows: bool
+    steps_in_flight: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Holder:
+    """All that one lease holds: first a reservation, then running choices."""
+
+    job: Job
+    reservation: Reservation | None
+    wanted: set[int]
+    choices: dict[int, _Choice] = field(default_factory=dict)
+    # Kept until the first output, so that an attempt that ends without one leaves nothing behind.
+    prompt_scores: Fragment | None = None
+    has_output: bool = False
+
+
+class DecodeScheduler:
+    def __init__(
+        self,
+        pages: PageAllocator,
+        traits: ModelTraits,
+        emit: Callable[[Job, Event | Fragment], None],
+        congested: Callable[[Job], bool],
+    ) -> None:
+        self._pages, self._traits, self._emit, self._congested = pages, traits, emit, congested
+        self._in_flight = StepsInFlight(pages)
+        self._waiting: list[Job] = []  # oldest first
+        self._holders: dict[Lease, _Holder] = {}
+        self._arrivals: list[Arrival] = []
+
+    def add(self, job: Job) -> None:
+        if self._pages.pages_for(job.longest - 1 + (self._traits.block_tokens or 0)) > self._pages.total:
+            message = f"{job.longest} tokens do not fit the decode pool. Lower max_tokens, or raise --kv-tokens."
+            self._emit(job, Event(job.lease, Outcome.FAILED, message=message))
+        else:
+            bisect.insort(self._waiting, job, key=lambda each: each.age_order)
+
+    def cancel(self, cancel: Cancel) -> None:
+        if holder := self._holders.get(cancel.lease):
+            self._drop(holder, holder.wanted if cancel.choice is None else [cancel.choice])
+        elif cancel.choice is None:
+            self._waiting = [job for job in self._waiting if job.lease != cancel.lease]
+
+    def drop_owner(self, owner: int) -> None:
+        self._waiting = [job for job in self._waiting if job.owner != owner]
+        for holder in [holder for holder in self._holders.values() if holder.job.owner == owner]:
+            self._drop(holder, holder.wanted)
+
+    def fail(self, lease: Lease, message: str) -> None:
+        if holder := self._holders.get(lease):
+            self._drop(holder, holder.wanted)
+            self._emit(holder.job, Event(lease, Outcome.FAILED, message=message))
+
+    def retract(self, lease: Lease) -> None:
+        """Takes back the pages of the lease's last choice, or of all of it if it has no output yet."""
+        holder = self._holders[lease]
+        choice = max(holder.wanted) if holder.has_output else None
+        self.cancel(Cancel(lease, choice))
+        self._emit(holder.job, Event(lease, Outcome.RETRACTED, choice))
+
+    def load(self) -> Load:
+        return Load(len(self._holders), len(self._waiting), self._pages.used)
+
+    def receive(self, item: Fragment | KvFrame) -> None:
+        """Takes what prefill shipped. Without a live, unfilled reservation it is dropped."""
+        holder = self._holders.get(item.lease)
+        if holder is None or (reservation := holder.reservation) is None:
+            return
+        try:
+            if isinstance(item, Fragment):
+                reservation.take_fragment(item)
+            elif reservation.take_frame(item):
+                self._arrivals.append(Arrival(item, reservation.pages))
+        except ProtocolError as error:
+            self.fail(item.lease, str(error))
+        else:
+            if reservation.filled:
+                self._start(holder, reservation)
+
+    def plan(self) -> Step | None:
+        while sum(map(self._pages_needed, ready := self._ready())) > self._pages.free:
+            if self._in_flight:  # it may free enough
+                return None
+            self.retract(max(self._holders.values(), key=lambda holder: holder.job.age_order).job.lease)
+        step = Step([arrival for arrival in self._arrivals if arrival.frame.lease in self._holders])
+        self._arrivals = []
+        if ready or step.arrivals:
+            self._in_flight.launched()
+        for choice in ready:
+            self._extend(choice, step)
+        self._admit()
+        return step if ready or step.arrivals else None
+
+    def record(self, step: Step, results: Iterable[Fragment | Event]) -> None:
+        """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
+        for continuation in step.continuations:
+            if choice := self._choice(continuation.job.lease, continuation.choice):
+                choice.steps_in_flight -= 1
+        for result in results:
+            if isinstance(result, Event):
+                if result.choice is None or self._choice(result.lease, result.choice):
+                    self.fail(result.lease, result.message)
+            elif choice := self._choice(result.lease, result.choice):
+                self._append(choice, result)
+        self._in_flight.collected()
+
+    def _choice(self, lease: Lease, index: int) -> _Choice | None:
+        holder = self._holders.get(lease)
+        return holder.choices.get(index) if holder else None
+
+    def _admit(self) -> None:
+        """On the prompt and a page of headroom for each choice, not on max_tokens."""
+        if not self._waiting:
+            return
+        choices = sum(len(holder.wanted) for holder in self._holders.values())
+        while self._waiting:
+            job = self._waiting[0]
+            needed, choices = self._pages.pages_for(len(job.tokens)), choices + len(job.choices)
+            crowded = choices > MAX_CHOICES or needed + choices > self._pages.free
+            if needed > self._pages.free or (crowded and self._holders):
+                return
+            reservation = Reservation(self._waiting.pop(0), self._pages.allocate(needed), self._traits)
+            self._holders[job.lease] = _Holder(job, reservation, set(job.choices))
+            self._emit(job, Event(job.lease, Outcome.RESERVED))
+
+    def _start(self, holder: _Holder, reservation: Reservation) -> None:
+        job, length = holder.job, len(holder.job.tokens)
+        holder.reservation, holder.prompt_scores = None, reservation.assembled(PROMPT)
+        for index in sorted(holder.wanted):
+            tokens = np.full(job.longest, PENDING, np.int32)
+            tokens[:length] = job.tokens
+            borrows = bool(holder.choices) and length % self._pages.page_tokens > 0
+            pages = self._pages.share(reservation.pages)
+            holder.choices[index] = _Choice(job, index, pages, tokens, length, length, borrows)
+        self._pages.release(reservation.pages)
+        self._emit(job, Event(job.lease, Outcome.FILLED))
+        for choice in list(holder.choices.values()):
+            self._append(choice, reservation.assembled(choice.index))
+
+    def _append(self, choice: _Choice, fragment: Fragment) -> None:
+        job, holder, reason = choice.job, self._holders[choice.job.lease], None
+        if not fragment.positions:
+            return
+        if fragment.positions.start != choice.length:
+            self.fail(job.lease, f"A step gave position {fragment.positions.start}, but {choice.length} is next.")
+            return
+        for token in fragment.records["token_ids"].tolist():
+            choice.tokens[choice.length] = token
+            choice.length += 1
+            if reason := job.sampling.finish_reason(choice.length - job.prompt_length, token):
+                kept = slice(choice.length - fragment.positions.start)
+                fragment = fragment._replace(positions=fragment.positions[kept], records=fragment.records[kept])
+                break
+        if holder.prompt_scores and holder.prompt_scores.positions:
+            self._emit(job, holder.prompt_scores)
+        holder.prompt_scores, holder.has_output = None, True
+        self._emit(job, fragment)
+        if reason:
+            self._drop(holder, [choice.index])
+            if not holder.wanted:
+                self._emit(job, Event(job.lease, Outcome.DONE))
+
+    def _drop(self, holder: _Holder, indexes: Iterable[int]) -> None:
+        for index in list(indexes):
+            holder.wanted.discard(index)
+            if choice := holder.choices.pop(index, None):
+                self._in_flight.release_later(choice.pages)
+        if not holder.wanted:
+            del self._holders[holder.job.lease]
+            if holder.reservation:
+                self._in_flight.release_later(holder.reservation.pages)
+
+    def _ready(self) -> list[_Choice]:
+        """A choice can run behind a step in flight only if that step is sure to yield one token."""
+        steady = self._traits.block_tokens is None
+        return [
+            choice
+            for holder in self._holders.values()
+            if not self._congested(holder.job)
+            for choice in holder.choices.values()
+            if not choice.steps_in_flight or (steady and choice.length + 1 < choice.job.longest)
+        ]
+
+    def _new_pages(self, choice: _Choice) -> int:
+        reach = choice.length + choice.steps_in_flight + (self._traits.block_tokens or 0)
+        return max(0, self._pages.pages_for(reach) - len(choice.pages))
+
+    def _must_copy(self, choice: _Choice) -> bool:
+        return choice.borrows and self._pages.references(choice.pages[-1]) > 1
+
+    def _pages_needed(self, choice: _Choice) -> int:
+        return self._new_pages(choice) + self._must_copy(choice)
+
+    def _extend(self, choice: _Choice, step: Step) -> None:
+        if self._must_copy(choice):
+            step.copies.append(copy := PageCopy(choice.pages[-1], self._pages.allocate(1)[0]))
+            self._in_flight.release_later([copy.source])
+            choice.pages[-1] = copy.target
+        choice.borrows = False
+        choice.pages += self._pages.allocate(self._new_pages(choice))
+        positions = range(choice.stored, choice.length + choice.steps_in_flight)
+        step.continuations.append(Continuation(choice.job, choice.index, positions, choice.tokens, choice.pages))
+        choice.stored = positions.stop
+        choice.steps_in_flight += 1

@@ -1,0 +1,42 @@
+"""A decode worker, as a service."""
+
+from common.engine.engine import Engine, ModelThread
+from common.intake import Intake
+from common.jobs import Lease
+from common.links import listening, new_server
+from common.messages import Fragment, KvFrame
+from common.pages import PageAllocator
+from common.process import Lifecycle
+from common.worker import Worker
+from decode_worker.reservation import ModelTraits
+from decode_worker.runner import DecodeRunner, Results
+from decode_worker.scheduler import DecodeScheduler
+from decode_worker.step import Step
+from splitfill._internal import cluster_pb2_grpc as services
+from splitfill.settings import Assignment
+
+
+async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
+    thread = ModelThread()
+    engine = await thread.call(lambda: Engine(assignment, decodes=True))
+    runner = await thread.call(lambda: DecodeRunner(engine))
+    worker: Worker[Step, Results] = Worker(lambda: engine.progress, lifecycle, assignment.settings.drain_timeout)
+    pages = PageAllocator(engine.identity.kv_pages, engine.identity.page_tokens)
+    traits = ModelTraits(len(engine.pool.layers), engine.pool.row_bytes)
+    scheduler = DecodeScheduler(pages, traits, worker.emit, worker.congested)
+
+    def receive(item: Fragment | KvFrame) -> None:
+        scheduler.receive(item)
+        worker.wake()
+
+    def fail(lease: Lease, message: str) -> None:
+        scheduler.fail(lease, message)
+        worker.wake()
+
+    server = new_server()
+    services.add_WorkerServicer_to_server(worker, server)
+    services.add_IntakeServicer_to_server(Intake(receive, fail), server)
+    async with listening(server, assignment.address):
+        await worker.run(
+            scheduler, engine.identity, lambda step: thread.step(lambda: runner.launch(step)), engine.overlap
+        )

@@ -1,0 +1,1 @@
+"""The context-parallel prefill group. Not public."""

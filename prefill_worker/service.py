@@ -1,0 +1,14 @@
+"""One rank of a prefill group, as a service."""
+
+from common.engine.engine import Engine, ModelThread
+from common.process import Lifecycle
+from prefill_worker.follower import Follower
+from prefill_worker.leader import Leader
+from splitfill.settings import Assignment
+
+
+async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
+    thread = ModelThread()
+    engine = await thread.call(lambda: Engine(assignment, decodes=False))
+    role = Follower if assignment.rank else Leader
+    await role(assignment, lifecycle, engine, thread).serve()

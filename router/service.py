@@ -1,0 +1,99 @@
+"""The router, as a service."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from typing import Any
+
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from common.checkpoint import Checkpoint
+from common.intake import Intake
+from common.jobs import Lease
+from common.links import listening, new_server, until_one_ends
+from common.messages import Fragment, KvFrame
+from common.process import Lifecycle
+from router.calls import Calls
+from router.dispatch import Dispatcher
+from router.grpc_api import SERVICE_NAME, public_server
+from router.placement import Fleet, Peer
+from router.text import Vocabulary
+from router.validation import ServedModel
+from router.worker_link import keep_attached
+from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
+from splitfill.errors import SplitfillError, StartupError, UnavailableError
+from splitfill.launcher import join_address
+from splitfill.settings import Assignment
+
+_TICK_S = 0.1
+# For the last replies to leave their sockets.
+_GRACE_S = 2.0
+
+
+async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
+    settings = assignment.settings
+    checkpoint = Checkpoint(settings)
+    vocabulary = Vocabulary(checkpoint.tokenizer_file, checkpoint.vocab_size) if checkpoint.tokenizer_file else None
+    model = ServedModel(
+        settings.name, checkpoint.vocab_size, checkpoint.max_model_len, checkpoint.generation_config, vocabulary
+    )
+    peers = [Peer("prefill", address) for address in assignment.prefill_addresses]
+    peers += [Peer("decode", address) for address in assignment.decode_addresses]
+    fleet = Fleet(checkpoint.fingerprint(), peers)
+    dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
+    dispatcher.tick(time.monotonic())
+    calls = Calls(model, dispatcher, settings.request_timeout)
+
+    async with AsyncExitStack() as servers:
+        intake, public = new_server(), public_server(calls)
+        add_IntakeServicer_to_server(_intake(dispatcher), intake)
+        await servers.enter_async_context(listening(intake, assignment.address))
+        health = await servers.enter_async_context(listening(public, join_address(settings.host, settings.grpc_port)))
+        if settings.http:
+            from router.http.server import serving_http  # a router for gRPC alone needs no HTTP library
+
+            await servers.enter_async_context(serving_http(calls, settings.host, settings.port, _GRACE_S))
+        await until_one_ends(
+            *(keep_attached(peer, dispatcher) for peer in peers),
+            _keep_time(calls, health, lifecycle, launched=assignment.status_fd is not None),
+            _drain(calls, lifecycle, settings.drain_timeout),
+        )
+        await public.stop(_GRACE_S)
+
+
+def _intake(dispatcher: Dispatcher) -> Intake:
+    def fail(lease: Lease, message: str) -> None:
+        dispatcher.fail(lease.request, SplitfillError(message))
+
+    def receive(item: Fragment | KvFrame) -> None:
+        if isinstance(item, Fragment):
+            dispatcher.on_fragment(item)
+            dispatcher.place()
+
+    return Intake(receive, fail)
+
+
+async def _keep_time(calls: Calls, health: Any, lifecycle: Lifecycle, launched: bool) -> None:
+    was_serving, peers = None, calls.dispatcher.fleet.peers
+    while True:
+        calls.dispatcher.tick(time.monotonic())
+        obstacle = calls.obstacle()
+        if was_serving != (obstacle is None):
+            was_serving = obstacle is None
+            for service in ("", SERVICE_NAME):
+                await health.set(service, HealthCheckResponse.NOT_SERVING if obstacle else HealthCheckResponse.SERVING)
+        if not lifecycle.ready.is_set() and all(peer.send for peer in peers):
+            if obstacle and launched:  # a launcher's workers will not be replaced by matching ones
+                raise StartupError(obstacle)
+            lifecycle.ready.set()
+        await asyncio.sleep(_TICK_S)
+
+
+async def _drain(calls: Calls, lifecycle: Lifecycle, timeout_s: float) -> None:
+    await lifecycle.stopping.wait()
+    calls.draining = True
+    deadline = time.monotonic() + timeout_s
+    while calls.open and time.monotonic() < deadline:
+        await asyncio.sleep(_TICK_S)
+    for call in list(calls.open):
+        call.close(UnavailableError(f"The server stopped, after waiting {timeout_s:g} s (--drain-timeout)."))

@@ -1,0 +1,134 @@
+"""Text in and out. Each token gets the text that it adds, so tokens always join to the whole."""
+
+import codecs
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfill.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
+        from tokenizers import Tokenizer  # a router that serves ids alone does without
+
+        try:
+            description = json.loads(tokenizer_file.read_bytes())
+            self._tokenizer = Tokenizer.from_str(json.dumps(description))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{tokenizer_file} is not a tokenizer ({error}). Download it again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        outer = description.get("decoder") or {}
+        decoders = {step.get("type"): step for step in outer.get("decoders", [outer])}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(index for index, token in added.items() if token.special)
+        # SentencePiece puts a space before the first word, which is no part of the text.
+        prepends = decoders.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme") != "never"
+        self._strips_space = "Strip" in decoders or prepends
+        # A model may have more rows than its tokenizer has tokens. Those ids add no text.
+        self.token_bytes = [b""] * vocab_size
+        alphabet = _byte_level_alphabet()
+        for token, index in self._tokenizer.get_vocab().items():
+            if index >= vocab_size:
+                continue
+            if index in added:
+                self.token_bytes[index] = token.encode()
+            elif "ByteLevel" in decoders:
+                self.token_bytes[index] = token.translate(alphabet).encode("latin-1", "replace")
+            elif "ByteFallback" in decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+                self.token_bytes[index] = bytes.fromhex(byte[1])
+            else:
+                self.token_bytes[index] = token.replace("▁", " ").encode()
+        self.longest_token = max(map(len, self.token_bytes))
+        self.labels = _labels(self.token_bytes)
+
+    def encode(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[str]]:
+        """Token ids, and the piece of the text as it was given that each stands for."""
+        encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # frees the GIL
+        if not encoding.ids:
+            return [], []
+        starts, ends = np.array(encoding.offsets).T
+        # Tokens that split a character all claim it; the last of them gets it. Added tokens claim nothing.
+        next_starts = np.append(np.where(ends[1:] > 0, starts[1:], len(text)), len(text))
+        cuts = np.maximum.accumulate(np.minimum(ends, next_starts)).tolist()
+        cuts[-1] = len(text)
+        return encoding.ids, [text[start:stop] for start, stop in zip([0, *cuts], cuts, strict=False)]
+
+    def prompt_texts(self, tokens: Sequence[int]) -> list[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        texts = [decoder.decode(self.token_bytes[token]) for token in tokens]
+        texts[-1] += decoder.decode(b"", final=True)
+        if self._strips_space:
+            first = next((at for at, token in enumerate(tokens) if token not in self.special), 0)
+            texts[first] = texts[first].removeprefix(" ")
+        return texts
+
+
+class OutputText:
+    """One choice's text. It holds back tokens whose text may turn out to begin a stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], skip_special: bool) -> None:
+        self._vocabulary, self._stops = vocabulary, stops
+        self._skipped = vocabulary.special if skip_special else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held: list[str] = []
+
+    def push(self, token: int, *, silent: bool, last: bool, may_stop: bool) -> bool:
+        """Whether the token completes a stop string. If so, the text is cut where that string begins."""
+        data = b"" if silent or token in self._skipped else self._vocabulary.token_bytes[token]
+        self._held.append(self._decoder.decode(data, final=last))
+        if not (self._stops and may_stop):
+            return False
+        text = "".join(self._held)
+        old = len(text) - len(self._held[-1])
+        found = [at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+        if not found:
+            return False
+        room = min(found)
+        for index, piece in enumerate(self._held):
+            self._held[index] = piece[:room]
+            room = max(0, room - len(piece))
+        return True
+
+    def take(self, finished: bool) -> list[str]:
+        """The texts of the next tokens that are safe to send."""
+        count = len(self._held)
+        unsafe = 0 if finished or not self._stops else self._longest_open_stop()
+        while unsafe > 0:
+            count -= 1
+            unsafe -= len(self._held[count])
+        taken, self._held = self._held[:count], self._held[count:]
+        return taken
+
+    def _longest_open_stop(self) -> int:
+        text = "".join(self._held)
+        for at in range(max(0, len(text) - max(map(len, self._stops))), len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                return len(text) - at
+        return 0
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others, in order, from U+0100 on."""
+    unprintable = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    return {0x100 + index: byte for index, byte in enumerate(unprintable)}
+
+
+def _labels(token_bytes: list[bytes]) -> NDArray[np.object_]:
+    """A distinct name for every id. Where two print alike, the later one, never a fallback byte, keeps the text."""
+    labels, taken = np.empty(len(token_bytes), object), {""}
+    for index, data in reversed(list(enumerate(token_bytes))):
+        try:
+            label = data.decode()
+        except UnicodeDecodeError:
+            label = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        labels[index] = f"token_id:{index}" if label in taken else label
+        taken.add(labels[index])
+    return labels

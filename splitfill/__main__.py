@@ -1,0 +1,3 @@
+from splitfill.cli import app
+
+app(prog_name="splitfill")

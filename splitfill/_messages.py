@@ -1,0 +1,134 @@
+"""Options into public messages, and public messages into results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfill.errors import InvalidRequestError
+from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
+from splitfill.results import Choice, Generation, Scores, Usage
+from splitfill.v1 import inference_pb2 as pb
+
+SCORE_MODES = {"raw": pb.SCORE_MODE_RAW, "tempered": pb.SCORE_MODE_TEMPERED, "sampled": pb.SCORE_MODE_SAMPLED}
+FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+
+
+def generate_request(
+    prompts: Iterable[Prompt],
+    sampling: Sampling,
+    prompt_scores: ScoreOptions | None = None,
+    output_scores: ScoreOptions | None = None,
+    *,
+    add_special_tokens: bool = True,
+    skip_special_tokens: bool = True,
+    return_text: bool = True,
+) -> pb.GenerateRequest:
+    if isinstance(prompts, str):
+        raise InvalidRequestError("A batch is a list of prompts, not one string.")
+    settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
+    try:
+        return pb.GenerateRequest(
+            prompts=[
+                pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
+                if isinstance(prompt, str)
+                else pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))
+                for prompt in prompts
+            ],
+            sampling=pb.Sampling(**settings),
+            prompt_scores=_score_options(prompt_scores),
+            output_scores=_score_options(output_scores),
+            return_text=return_text,
+            skip_special_tokens=skip_special_tokens,
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(
+            f"The request has a value of the wrong type or size ({error}). "
+            "A prompt is valid Unicode text or a flat list of token ids."
+        ) from error
+
+
+def _plain(ids: TokenIds) -> Sequence[int]:
+    return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+def _score_options(options: ScoreOptions | None) -> pb.ScoreOptions | None:
+    if options is None:
+        return None
+    if options.mode not in SCORE_MODES:
+        raise ValueError(f"mode is {options.mode!r}, not one of {', '.join(SCORE_MODES)}")
+    converted: dict[str, Any] = {
+        "mode": SCORE_MODES[options.mode],
+        "named_ids": _plain(options.named_ids),
+        "named_ids_by_position": [pb.TokenIds(ids=_plain(row)) for row in options.named_ids_by_position],
+    }
+    return pb.ScoreOptions(**(vars(options) | converted))
+
+
+def fold(request: pb.GenerateRequest, parts: Iterable[pb.Part]) -> list[Generation]:
+    """One Generation for each of the request's prompts, from all of a reply or a piece of it."""
+    by_prompt: list[list[pb.Part]] = [[] for _ in request.prompts]
+    for part in parts:
+        by_prompt[part.prompt_index].append(part)
+    return [_generation(request, its_parts) for its_parts in by_prompt]
+
+
+def prompt_scores(request: pb.GenerateRequest, parts: Iterable[pb.Part]) -> list[Scores]:
+    return [replace(g.prompt_scores, usage=g.usage) for g in fold(request, parts) if g.prompt_scores is not None]
+
+
+def _generation(request: pb.GenerateRequest, parts: list[pb.Part]) -> Generation:
+    prompt: list[pb.Span] = []
+    outputs: dict[int, list[pb.Output]] = defaultdict(list)
+    usage = None
+    for part in parts:
+        if part.HasField("prompt"):
+            prompt.append(part.prompt)
+        elif part.HasField("output"):
+            outputs[part.output.choice].append(part.output)
+        elif part.HasField("usage"):
+            usage = Usage(**{name: getattr(part.usage, name) for name in Usage.__annotations__})
+    choices = []
+    for index, pieces in sorted(outputs.items()):
+        spans = [piece.span for piece in pieces]
+        choices.append(
+            Choice(
+                index=index,
+                token_ids=_column(spans, "token_ids", np.int32),
+                text="".join(text for span in spans for text in span.texts),
+                finish_reason=FINISH_REASONS.get(pieces[-1].finish_reason),
+                scores=_scores(spans, request.output_scores) if request.HasField("output_scores") else None,
+            )
+        )
+    scores = _scores(prompt, request.prompt_scores) if prompt and request.HasField("prompt_scores") else None
+    return Generation(_column(prompt, "token_ids", np.int32), scores, choices, usage)
+
+
+def _column(spans: list[pb.Span], name: str, dtype: Any) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, dtype), *(np.asarray(getattr(span, name), dtype) for span in spans)])
+
+
+def _scores(spans: list[pb.Span], options: pb.ScoreOptions) -> Scores:
+    scored = [span for span in spans if span.logprobs]
+    named = max((len(row.ids) for row in options.named_ids_by_position), default=len(options.named_ids))
+
+    def matrix(name: str, dtype: Any, width: int) -> NDArray[Any] | None:
+        return _column(scored, name, dtype).reshape(-1, width) if width else None
+
+    return Scores(
+        start=scored[0].start if scored else spans[-1].start + len(spans[-1].token_ids),
+        token_ids=_column(scored, "token_ids", np.int32),
+        logprobs=_column(scored, "logprobs", np.float32),
+        ranks=_column(scored, "ranks", np.int32) if options.rank else None,
+        entropies=_column(scored, "entropies", np.float32) if options.entropy else None,
+        top_ids=matrix("top_ids", np.int32, options.top_k),
+        top_logprobs=matrix("top_logprobs", np.float32, options.top_k),
+        named_logprobs=matrix("named_logprobs", np.float32, named),
+        texts=[text for span in scored for text in span.texts] if any(span.texts for span in spans) else None,
+    )

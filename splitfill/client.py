@@ -1,0 +1,182 @@
+"""Clients of the gRPC API: `Client` blocks, `AsyncClient` has the same methods as coroutines."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self, TypedDict, Unpack
+
+import grpc
+
+from splitfill import _messages
+from splitfill.errors import SplitfillError
+from splitfill.options import Prompt, Sampling, ScoreOptions
+from splitfill.results import Generation, ModelInfo, Scores
+from splitfill.v1 import inference_pb2 as pb
+from splitfill.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+
+
+class ScoreArguments(TypedDict, total=False):
+    add_special_tokens: bool  # default: True
+    return_text: bool  # default: True if a prompt is text
+
+
+class GenerateArguments(TypedDict, total=False):
+    prompt_scores: ScoreOptions | None
+    output_scores: ScoreOptions | None
+    add_special_tokens: bool  # default: True
+    skip_special_tokens: bool  # default: True
+    return_text: bool  # default: True
+
+
+class Client:
+    """`timeout` is the deadline of each call, in seconds. One client serves any number of threads."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._address, self._timeout = address, timeout
+        self._channel = grpc.insecure_channel(address)
+        self._stub = InferenceStub(self._channel)
+
+    def score(self, prompt: Prompt, options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]) -> Scores:
+        return self.score_batch([prompt], options, **arguments)[0]
+
+    def score_batch(
+        self, prompts: Sequence[Prompt], options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]
+    ) -> list[Scores]:
+        request = _score_request(prompts, options, arguments)
+        return _messages.prompt_scores(request, self._parts(request))
+
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> Generation:
+        return self.generate_batch([prompt], sampling, **arguments)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> list[Generation]:
+        request = _generate_request(prompts, sampling, arguments)
+        return _messages.fold(request, self._parts(request))
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> Iterator[Generation]:
+        """Yields what is new as it arrives. Closing the iterator cancels the request."""
+        request = _generate_request([prompt], sampling, arguments)
+        for reply in self._replies(request):
+            yield _messages.fold(request, reply.parts)[0]
+
+    def describe(self) -> ModelInfo:
+        with _translated(self._address):
+            return _model_info(self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
+        return [part for reply in self._replies(request) for part in reply.parts]
+
+    def _replies(self, request: pb.GenerateRequest) -> Iterator[pb.Reply]:
+        call = self._stub.Generate(request, timeout=self._timeout)
+        try:
+            with _translated(self._address):
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """Create it in the event loop that will use it. Cancelling a task cancels its request."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._address, self._timeout = address, timeout
+        self._channel = grpc.aio.insecure_channel(address)
+        self._stub = InferenceStub(self._channel)
+
+    async def score(
+        self, prompt: Prompt, options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]
+    ) -> Scores:
+        return (await self.score_batch([prompt], options, **arguments))[0]
+
+    async def score_batch(
+        self, prompts: Sequence[Prompt], options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]
+    ) -> list[Scores]:
+        request = _score_request(prompts, options, arguments)
+        return _messages.prompt_scores(request, await self._parts(request))
+
+    async def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> Generation:
+        return (await self.generate_batch([prompt], sampling, **arguments))[0]
+
+    async def generate_batch(
+        self, prompts: Sequence[Prompt], sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> list[Generation]:
+        request = _generate_request(prompts, sampling, arguments)
+        return _messages.fold(request, await self._parts(request))
+
+    async def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
+    ) -> AsyncIterator[Generation]:
+        request = _generate_request([prompt], sampling, arguments)
+        with self._call(request) as replies:
+            async for reply in replies:
+                yield _messages.fold(request, reply.parts)[0]
+
+    async def describe(self) -> ModelInfo:
+        with _translated(self._address):
+            return _model_info(await self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
+        with self._call(request) as replies:
+            return [part async for reply in replies for part in reply.parts]
+
+    @contextmanager
+    def _call(self, request: pb.GenerateRequest) -> Iterator[AsyncIterator[pb.Reply]]:
+        call = self._stub.Generate(request, timeout=self._timeout)
+        try:
+            with _translated(self._address):
+                yield aiter(call)
+        finally:
+            call.cancel()
+
+
+def _score_request(
+    prompts: Sequence[Prompt], options: ScoreOptions | None, arguments: ScoreArguments
+) -> pb.GenerateRequest:
+    arguments = {"return_text": any(isinstance(prompt, str) for prompt in prompts), **arguments}
+    return _messages.generate_request(prompts, Sampling(max_tokens=0), options or ScoreOptions(), None, **arguments)
+
+
+def _generate_request(
+    prompts: Sequence[Prompt], sampling: Sampling | None, arguments: GenerateArguments
+) -> pb.GenerateRequest:
+    return _messages.generate_request(prompts, sampling or Sampling(), **arguments)
+
+
+def _model_info(info: pb.ModelInfo) -> ModelInfo:
+    return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer)
+
+
+@contextmanager
+def _translated(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        kinds = {kind.grpc_status: kind for kind in SplitfillError.__subclasses__() if "grpc_status" in vars(kind)}
+        where = f"Splitfill at {address}: " if error.code() is grpc.StatusCode.UNAVAILABLE else ""
+        raise kinds.get(error.code().name, SplitfillError)(f"{where}{error.details()}") from None

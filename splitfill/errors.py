@@ -1,0 +1,36 @@
+"""The errors that users see, with the gRPC and HTTP status of each."""
+
+
+class SplitfillError(Exception):
+    grpc_status = "INTERNAL"
+    http_status = 500
+
+
+class InvalidRequestError(SplitfillError, ValueError):
+    """The request cannot succeed as it is."""
+
+    grpc_status = "INVALID_ARGUMENT"
+    http_status = 400
+
+
+class OverloadedError(SplitfillError):
+    """The server's queue is full. Try again later."""
+
+    grpc_status = "RESOURCE_EXHAUSTED"
+    http_status = 429
+
+
+class UnavailableError(SplitfillError):
+    """The server cannot be reached, is stopping, or has no worker for the request."""
+
+    grpc_status = "UNAVAILABLE"
+    http_status = 503
+
+
+class DeadlineExceededError(SplitfillError, TimeoutError):
+    grpc_status = "DEADLINE_EXCEEDED"
+    http_status = 504
+
+
+class StartupError(SplitfillError):
+    """The server cannot start with these settings."""

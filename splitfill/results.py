@@ -1,0 +1,89 @@
+"""What the client returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    retractions: int
+    weight_version: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Row i describes the token at position `start + i`. A column that was not asked for is None.
+
+    Nothing predicts position 0: its floats are NaN, its rank is 0 and its top ids are -1.
+    """
+
+    start: int
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    ranks: NDArray[np.int32] | None = None
+    entropies: NDArray[np.float32] | None = None
+    top_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    named_logprobs: NDArray[np.float32] | None = None
+    texts: list[str] | None = None
+    # Set by `score`; a Generation carries its own.
+    usage: Usage | None = None
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def total_logprob(self) -> float:
+        return float(self._predicted.sum(dtype=np.float64))
+
+    @property
+    def perplexity(self) -> float:
+        """NaN when no token was predicted."""
+        count = len(self._predicted)
+        return float(np.exp(-self.total_logprob / count)) if count else float("nan")
+
+    @property
+    def _predicted(self) -> NDArray[np.float32]:
+        return self.logprobs[1:] if self.start == 0 else self.logprobs
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A continuation or, in a stream, its next piece."""
+
+    index: int
+    token_ids: NDArray[np.int32]
+    text: str
+    # None on all pieces but the last.
+    finish_reason: Literal["stop", "length"] | None
+    scores: Scores | None
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """A prompt's results or, in a stream, what is new since the last update."""
+
+    prompt_token_ids: NDArray[np.int32]
+    prompt_scores: Scores | None
+    choices: list[Choice]
+    # In a stream, None on all updates but the last.
+    usage: Usage | None
+
+    @property
+    def text(self) -> str:
+        """The text of choice 0."""
+        return "".join(choice.text for choice in self.choices if choice.index == 0)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    max_model_len: int
+    vocab_size: int
+    has_tokenizer: bool

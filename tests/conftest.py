@@ -1,0 +1,33 @@
+import os
+from functools import cache
+
+# Tests run many workers on few cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.checkpoints import write_checkpoint  # noqa: E402
+from tests.support.clusters import in_process  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family) is the folder of that family's checkpoint."""
+    return cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def cluster(tiny):
+    """Shared by all tests that do not care about the topology."""
+    with in_process(tiny("llama"), cp=2, chunk_tokens=48) as handle:
+        yield handle
