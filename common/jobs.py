@@ -70,6 +70,8 @@ class Job:
     arrival_s: float = 0.0
     destination: str = ""
     ships_kv: bool = False
+    # Only jobs with the same salt share a cached prefix.
+    cache_salt: str = ""
     # The router's stream that brought the job. Set by the worker.
     owner: int = 0
 

@@ -78,6 +78,7 @@ def write_job(job: Job) -> pb.Job:
         arrival_s=job.arrival_s,
         destination=job.destination,
         ships_kv=job.ships_kv,
+        cache_salt=job.cache_salt,
     )
 
 
@@ -95,6 +96,7 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
         arrival_s=message.arrival_s,
         destination=message.destination,
         ships_kv=message.ships_kv,
+        cache_salt=message.cache_salt,
         owner=owner,
     )
 

@@ -14,8 +14,7 @@ from common.engine.batch import SequenceRows
 from common.engine.devices import open_device, pool_slots
 from common.engine.exchange import Exchange
 from common.engine.head import Head
-from common.engine.kernels.plain import Kernels
-from common.engine.models import load_model
+from common.engine.models import Model, load_model
 from common.engine.pool import KvPool, row_words
 from common.engine.step import StepContext
 from common.messages import Identity
@@ -26,9 +25,12 @@ Result = TypeVar("Result")
 
 
 class Engine:
-    def __init__(self, assignment: Assignment, decodes: bool, kernels: Kernels | None = None) -> None:
+    def __init__(
+        self, assignment: Assignment, decodes: bool, extra_token_bytes: Callable[[Model], int] = lambda _: 0
+    ) -> None:
+        """`extra_token_bytes` is what the caller keeps for each slot. It counts against the pool's memory."""
         settings = assignment.settings
-        self.kernels = kernels = kernels or open_device(assignment, decodes)
+        self.kernels = kernels = open_device(assignment, decodes)
         checkpoint = Checkpoint(settings)
         self.max_model_len = checkpoint.max_model_len
         self.overlap = kernels.device.type == "cuda" if settings.overlap is None else settings.overlap
@@ -37,7 +39,7 @@ class Engine:
         self.head = Head(self.model.head, checkpoint.vocab_size, kernels, self._advance)
         states, ranks = self.model.layer_states, 1 if decodes else settings.cp
         token_bytes = 4 * row_words(states) * len(states)
-        slots = pool_slots(assignment, kernels, token_bytes, ranks, self.max_model_len)
+        slots = pool_slots(assignment, kernels, token_bytes + extra_token_bytes(self.model), ranks, self.max_model_len)
         if slots * ranks < kernels.page_slots:
             raise StartupError(
                 f"The KV pool would hold {max(0, slots * ranks)} tokens, less than a page of {kernels.page_slots}. "

@@ -201,6 +201,7 @@ class Job(_message.Message):
     ARRIVAL_S_FIELD_NUMBER: _builtins.int
     DESTINATION_FIELD_NUMBER: _builtins.int
     SHIPS_KV_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     """int32: the prompt, then any output that earlier attempts released."""
     prompt_length: _builtins.int
@@ -208,6 +209,7 @@ class Job(_message.Message):
     destination: _builtins.str
     """The Intake that prefill ships to."""
     ships_kv: _builtins.bool
+    cache_salt: _builtins.str
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -231,10 +233,11 @@ class Job(_message.Message):
         arrival_s: _builtins.float = ...,
         destination: _builtins.str = ...,
         ships_kv: _builtins.bool = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "output_scoring", b"output_scoring", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_s", b"arrival_s", "choices", b"choices", "destination", b"destination", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +411,9 @@ class Commands(_message.Message):
 
     JOBS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    FLUSH_CACHE_FIELD_NUMBER: _builtins.int
+    flush_cache: _builtins.bool
+    """Comes before the jobs."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     @_builtins.property
@@ -417,10 +423,11 @@ class Commands(_message.Message):
         *,
         jobs: _abc.Iterable[Global___Job] | None = ...,
         cancels: _abc.Iterable[Global___Cancel] | None = ...,
+        flush_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "flush_cache", b"flush_cache", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,8 +606,11 @@ class Chunk(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     stop: _builtins.int
+    cached: _builtins.bool
+    """The pages already hold these positions, so the layers do not run."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -617,30 +627,57 @@ class Chunk(_message.Message):
         start: _builtins.int = ...,
         stop: _builtins.int = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
+        cached: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease", "pages", b"pages", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "job", b"job", "lease", b"lease", "pages", b"pages", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
 
 @_typing.final
+class PageCopy(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    source: _builtins.int
+    target: _builtins.int
+    def __init__(
+        self,
+        *,
+        source: _builtins.int = ...,
+        target: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageCopy: _TypeAlias = PageCopy  # noqa: Y015
+
+@_typing.final
 class Plan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHUNKS_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Chunk]: ...
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
     def __init__(
         self,
         *,
         chunks: _abc.Iterable[Global___Chunk] | None = ...,
+        copies: _abc.Iterable[Global___PageCopy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "copies", b"copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
