@@ -9,11 +9,11 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
 	touch $@
 
 .venv/linters: .venv/installed
-	$(BIN)/pip install --constraint constraints.txt --editable '.[lint]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[lint]'
 	touch $@
 
 demo: install

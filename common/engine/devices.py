@@ -5,7 +5,7 @@ import os
 import psutil
 import torch
 
-from common.engine.kernels.cpu import CpuKernels
+from common.engine.kernels.cpu import cpu_kernels
 from common.engine.kernels.plain import Kernels
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
@@ -31,7 +31,7 @@ def open_device(assignment: Assignment, decodes: bool) -> Kernels:
         torch.set_num_threads(max(1, _cores() // max(1, min(sharing, assignment.local_count))))
     if not decodes and assignment.local_count > 1:
         os.nice(_PREFILL_NICENESS)  # on Linux this thread and its helpers only, so heartbeats are not delayed
-    return CpuKernels(few_rows=decodes)
+    return cpu_kernels(few_rows=decodes)
 
 
 def _cores() -> int:

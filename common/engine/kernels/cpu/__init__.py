@@ -1,70 +1,12 @@
 """The CPU's kernels. All arithmetic is float32."""
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from common.engine.batch import Visibility
-from common.engine.kernels.cpu.attention import CpuAttention
-from common.engine.kernels.cpu.linear import half_weights, packed_weights
-from common.engine.kernels.plain import Attention, Kernels, Linear, Norm, RowSummary, group_peaks
-
-# Logits are reduced in runs of rows that stay in a core's cache.
-_CACHE_BYTES = 1 << 20
+from common.engine.kernels.cpu.compiler import native_library
+from common.engine.kernels.cpu.native import NativeKernels
+from common.engine.kernels.cpu.portable import PortableKernels
+from common.engine.kernels.plain import Kernels
 
 
-class CpuKernels(Kernels):
-    def __init__(self, few_rows: bool) -> None:
-        """`few_rows`: steps are bound by reading the weights, as in decode, not by arithmetic."""
-        super().__init__(torch.device("cpu"), torch.float32)
-        self._few_rows = few_rows
-
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        weight, bias = self.parameter(weight), None if bias is None else self.parameter(bias)
-        tuned = half_weights(weight, bias) if self._few_rows else None
-        return tuned or packed_weights(weight, bias) or super().linear(weight, bias)
-
-    def head(self, weight: Tensor) -> Linear:
-        return self.linear(weight)
-
-    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
-        if delta is not None:
-            residual += delta
-        return torch.rms_norm(residual, residual.shape[-1:], norm.weight, norm.eps)
-
-    def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return F.silu(gate).mul_(up)
-
-    def plan_attention(self, visibility: Visibility) -> Attention:
-        return CpuAttention(visibility)
-
-    def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
-        peaks = group_peaks(logits)
-        peak = peaks.amax(1)
-        total, weighted = torch.empty_like(peak), torch.empty_like(peak)
-        run = min(len(logits), max(2, _CACHE_BYTES // logits[0].nbytes))
-        scratch = logits.new_empty(2, run, logits.shape[1])
-        for first in range(0, len(logits), run):
-            rows = slice(first, first + run)
-            shifted, weights = scratch[:, : len(peak[rows])]
-            torch.sub(logits[rows], peak[rows, None], out=shifted)
-            torch.sum(torch.exp(shifted, out=weights if entropy else shifted), 1, out=total[rows])
-            if entropy:
-                torch.sum(shifted.clamp_min_(-1e30).mul_(weights), 1, out=weighted[rows])
-        log_sum = total.log()
-        ranks = _ranks(logits, targets) if rank else None
-        return RowSummary(peak, log_sum, peaks, ranks, log_sum - weighted / total if entropy else None)
-
-    def sort_descending(self, logits: Tensor) -> Tensor:
-        # numpy's vectorised sort is over ten times faster than torch's.
-        return torch.from_numpy(np.sort(logits.numpy(), axis=1)).flip(1)
-
-
-def _ranks(logits: Tensor, targets: Tensor) -> Tensor:
-    ranks = [
-        1 + np.count_nonzero(row[:target] >= row[target]) + np.count_nonzero(row[target:] > row[target])
-        for row, target in zip(logits.numpy(), targets.tolist(), strict=True)
-    ]
-    return torch.tensor(ranks, dtype=torch.int32)
+def cpu_kernels(few_rows: bool) -> Kernels:
+    """`few_rows`: steps are bound by reading the weights, as in decode, not by arithmetic."""
+    library = native_library()
+    return NativeKernels(few_rows, library) if library else PortableKernels(few_rows)

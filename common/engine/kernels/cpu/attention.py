@@ -1,6 +1,7 @@
 """Paged attention on the CPU, as calls of torch's fused attention. Only visible slots are ever read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -9,41 +10,36 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import Visibility
+from common.engine.kernels.plain import Attention
 from common.pages import Shard
 
 # Masked queries go in blocks, so that little is computed only to be masked.
 _QUERY_BLOCK = 256
-# Single queries are batched while their gathered keys stay in cache.
-_BATCHED_KEYS = 1024
 
 
 class CpuAttention:
-    def __init__(self, visibility: Visibility) -> None:
-        self._parts: list[_Sequence | _SingleQueries] = []
-        singles: list[NDArray[np.int64]] = []
+    """`plan_singles` gets the slots of neighbouring sequences that have one query each, as in decode."""
 
-        def flush(next_row: int) -> None:
-            if singles:
-                self._parts.append(_SingleQueries(slice(next_row - len(singles), next_row), singles))
-                singles.clear()
-
+    def __init__(self, visibility: Visibility, plan_singles: Callable[[list[NDArray[np.int64]]], Attention]) -> None:
+        self._parts: list[tuple[slice, Attention]] = []
         starts = visibility.row_starts.tolist()
+        sequences = []
         for pages, start, stop in zip(visibility.page_tables, starts, starts[1:], strict=False):
-            first_keys, key_stops = visibility.first_keys[start:stop], visibility.key_stops[start:stop]
-            base = int(first_keys[0])
-            slots = Shard().slots(range(base, int(key_stops[-1])), pages, visibility.page_tokens)
-            if stop - start > 1 or (len(singles) + 1) * max(map(len, [slots, *singles])) > _BATCHED_KEYS:
-                flush(start)
-            if stop - start > 1:
-                self._parts.append(_Sequence(slice(start, stop), slots, first_keys - base, key_stops - base))
-            else:
-                singles.append(slots)
-        flush(starts[-1])
+            seen = range(int(visibility.first_keys[start]), int(visibility.key_stops[stop - 1]))
+            sequences.append((slice(start, stop), seen.start, Shard().slots(seen, pages, visibility.page_tokens)))
+        for single, neighbours in groupby(sequences, key=lambda each: each[0].stop - each[0].start == 1):
+            run = list(neighbours)
+            if single:
+                self._parts.append((slice(run[0][0].start, run[-1][0].stop), plan_singles([each[2] for each in run])))
+                continue
+            for rows, base, slots in run:
+                first_keys, key_stops = visibility.first_keys[rows] - base, visibility.key_stops[rows] - base
+                self._parts.append((rows, _Sequence(slots, first_keys, key_stops)))
 
     def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
         if len(self._parts) == 1:
-            return self._parts[0](queries, kv, scale)
-        return torch.cat([part(queries[part.rows], kv, scale) for part in self._parts])
+            return self._parts[0][1](queries, kv, scale)
+        return torch.cat([attend(queries[rows], kv, scale) for rows, attend in self._parts])
 
 
 class _Slots:
@@ -54,38 +50,31 @@ class _Slots:
         self._run = slice(int(slots[0]), int(slots[-1]) + 1) if consecutive else None
         self._slots = torch.from_numpy(slots)
 
-    def read(self, kv: Tensor, sequences: int) -> Sequence[Tensor]:
-        """Keys and values, each [sequences, kv_heads, length, dim]."""
+    def read(self, kv: Tensor) -> Sequence[Tensor]:
+        """Keys and values, each [1, kv_heads, length, dim]."""
         rows = kv[self._run] if self._run else kv.index_select(0, self._slots)
-        return rows.view(sequences, -1, *kv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
+        return rows.permute(1, 2, 0, 3).split(1)
 
 
-class _SingleQueries:
-    """Neighbouring sequences with one query each. The heads that share a KV head pose as its queries."""
+class SingleQueries:
+    """The heads that share a KV head pose as its queries."""
 
-    def __init__(self, rows: slice, slots: list[NDArray[np.int64]]) -> None:
-        self.rows = rows
-        lengths = np.array([len(own) for own in slots])
-        columns = np.arange(lengths.max())
-        # Padding repeats the sequence's own last slot, so another's NaN cannot reach it.
-        self._slots = _Slots(np.concatenate([own.take(columns, mode="clip") for own in slots]))
-        padding = columns >= lengths[:, None]
-        self._mask = _additive(padding)[:, None, None] if padding.any() else None
+    def __init__(self, slots: list[NDArray[np.int64]]) -> None:
+        self._slots = [_Slots(own) for own in slots]
 
     def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
-        count, _, dim = queries.shape
-        keys, values = self._slots.read(kv, count)
-        folded = queries.view(count, kv.shape[2], -1, dim)
-        return F.scaled_dot_product_attention(folded, keys, values, self._mask, scale=scale).reshape(count, -1)
+        folded = queries.view(len(queries), kv.shape[2], -1, kv.shape[3]).split(1)
+        outputs = [
+            F.scaled_dot_product_attention(query, *slots.read(kv), scale=scale)  # type: ignore[misc]
+            for query, slots in zip(folded, self._slots, strict=True)
+        ]
+        return torch.cat(outputs).flatten(1)
 
 
 class _Sequence:
     """Several queries of one sequence. Keys are numbered from the first that any of them sees."""
 
-    def __init__(
-        self, rows: slice, slots: NDArray[np.int64], first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]
-    ) -> None:
-        self.rows = rows
+    def __init__(self, slots: NDArray[np.int64], first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
         self._slots = _Slots(slots)
         count = len(key_stops)
         triangular = not first_keys.any() and np.array_equal(key_stops, np.arange(1, count + 1))
@@ -94,7 +83,7 @@ class _Sequence:
         self._zeros = torch.zeros(max((block.cells for block in self._blocks), default=0))
 
     def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
-        keys, values = self._slots.read(kv, 1)
+        keys, values = self._slots.read(kv)
         queries = queries.transpose(0, 1)[None]
         if self._blocks:
             output = torch.cat([block(queries, keys, values, scale, self._zeros) for block in self._blocks])

@@ -1,0 +1,99 @@
+"""The kernels of native.c, on tensors. Whatever they get must be contiguous, the pool's slots apart."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.engine.batch import Visibility
+from common.engine.kernels.cpu.attention import CpuAttention
+from common.engine.kernels.cpu.portable import PortableKernels
+from common.engine.kernels.plain import Attention, Linear, Norm
+
+# As in native.c.
+_PANEL, _DEPTH, _TILE_ROWS, _ROW_BLOCK = 16, 32, 16, 4
+
+
+class NativeKernels(PortableKernels):
+    def __init__(self, few_rows: bool, library: ctypes.CDLL) -> None:
+        super().__init__(few_rows)
+        self._library = library
+        self._has_tiles = bool(library.has_tiles())
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        outputs, inputs = weight.shape
+        narrow = weight.bfloat16()
+        lossless = weight.dtype == torch.bfloat16 or torch.equal(narrow.to(weight.dtype), weight)
+        if not (lossless and inputs % _DEPTH == 0 and (self._has_tiles or self._few_rows)):
+            return super().linear(weight, bias)
+        packed, library, has_tiles = _pack(narrow), self._library, self._has_tiles
+        bias = None if bias is None else self.parameter(bias)
+
+        def product(x: Tensor) -> Tensor:
+            x, rows = x.contiguous(), x.shape[0]
+            out = torch.empty(rows, outputs)
+            arguments = x.data_ptr(), packed.data_ptr(), out.data_ptr(), rows, inputs, outputs
+            if has_tiles and not (self._few_rows and rows <= _ROW_BLOCK):
+                scratch = torch.empty(rows + -rows % _TILE_ROWS, 3 * inputs, dtype=torch.bfloat16)
+                library.linear_tiles(*arguments, scratch.data_ptr())
+            else:
+                library.linear_vectors(*arguments)
+            return out if bias is None else out.add_(bias)
+
+        return product
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
+        out, added = torch.empty_like(residual), None if delta is None else delta.data_ptr()
+        self._library.add_norm(residual.data_ptr(), added, norm.weight.data_ptr(), out.data_ptr(), *out.shape, norm.eps)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Tensor, head_norm: Norm | None, kv: Tensor, slots: Tensor
+    ) -> Tensor:
+        (rows, width), (_, _, kv_heads, dim) = qkv.shape, kv.shape
+        heads = width // dim - 2 * kv_heads
+        queries = torch.empty(rows, heads, dim)
+        weight, eps = (head_norm.weight.data_ptr(), head_norm.eps) if head_norm else (None, 0.0)
+        pointers = qkv.data_ptr(), rotation.data_ptr(), weight, kv.data_ptr(), slots.data_ptr(), queries.data_ptr()
+        self._library.rotate_and_store(*pointers, rows, heads, kv_heads, dim, kv.stride(0), eps)
+        return queries
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2)
+        self._library.gate(gate_up.data_ptr(), out.data_ptr(), rows, width // 2)
+        return out
+
+    def plan_attention(self, visibility: Visibility) -> Attention:
+        return CpuAttention(visibility, partial(_EachQuery, self._library))
+
+
+class _EachQuery:
+    """Sequences with one query each, read in place."""
+
+    def __init__(self, library: ctypes.CDLL, slots: list[NDArray[np.int64]]) -> None:
+        self._attend = library.attend_each
+        self._slots = torch.from_numpy(np.concatenate(slots))
+        self._starts = torch.from_numpy(np.cumsum([0, *map(len, slots)]))
+
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        queries, (rows, heads, dim) = queries.contiguous(), queries.shape
+        scores, out = torch.empty(self._slots.shape[0], heads), torch.empty(rows, heads * dim)
+        pointers = [tensor.data_ptr() for tensor in (queries, kv, self._slots, self._starts, scores, out)]
+        self._attend(*pointers, rows, heads, kv.shape[2], dim, kv.stride(0), scale)
+        return out
+
+
+def _pack(weight: Tensor) -> Tensor:
+    padded = F.pad(weight, (0, 0, 0, -len(weight) % (2 * _PANEL))).contiguous()
+    pairs = padded.view(torch.int32).view(-1, _PANEL, weight.shape[1] // 2).transpose(1, 2)
+    memory = mmap.mmap(-1, pairs.nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # streaming weights through small pages is bound by the TLB
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.int32).view(pairs.shape).copy_(pairs)
