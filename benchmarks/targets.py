@@ -34,7 +34,9 @@ class OpenAiServer:
     def score(self, prompts: Sequence[Prompt], top_k: int) -> list[float]:
         # As lm-eval asks: peers do not all take max_tokens=0.
         body = {"model": self._model, "prompt": prompts, "echo": True, "logprobs": top_k, "max_tokens": 1}
-        choices = self._http.post("/v1/completions", json=body | {"temperature": 0}).raise_for_status().json()["choices"]
+        choices = (
+            self._http.post("/v1/completions", json=body | {"temperature": 0}).raise_for_status().json()["choices"]
+        )
         return [sum(choice["logprobs"]["token_logprobs"][1:-1]) for choice in choices]
 
     def generate(self, prompts: Sequence[Prompt], tokens: int) -> list[list[float]]:

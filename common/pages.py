@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ class PageAllocator:
         self._references = [0] * total
         # Lowest first: sequences tend to be contiguous, and memory that is never needed is never touched.
         self._free = list(range(total))
+        # Told of each page whose references fall to one: a cache learns that the page is idle.
+        self.on_last_reference: Callable[[int], None] = lambda _: None
 
     @property
     def free(self) -> int:
@@ -63,6 +65,8 @@ class PageAllocator:
             self._references[page] -= 1
             if not self._references[page]:
                 heapq.heappush(self._free, page)
+            elif self._references[page] == 1:
+                self.on_last_reference(page)
 
 
 class StepsInFlight:

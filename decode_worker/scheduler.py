@@ -86,6 +86,9 @@ class DecodeScheduler:
         self.cancel(Cancel(lease, choice))
         self._emit(holder.job, Event(lease, Outcome.RETRACTED, choice))
 
+    def flush_cache(self) -> None:
+        """Decode keeps no pages beyond their leases."""
+
     def load(self) -> Load:
         return Load(len(self._holders), len(self._waiting), self._pages.used)
 

@@ -51,7 +51,7 @@ class Follower:
             pass
         shard, port = Shard(assignment.rank, assignment.settings.cp), order.welcome.store_port
         exchange = await self._thread.call(lambda: meet(find_store(assignment.address, port), shard, self._engine))
-        runner = PrefillRunner(self._engine, exchange)
+        runner = PrefillRunner(self._engine, exchange, assignment.settings.prefix_cache)
         self._lifecycle.ready.set()
         async for order in orders:
             if order.HasField("plan"):

@@ -13,10 +13,11 @@ from common.pages import PageAllocator, Shard
 from common.process import Lifecycle, PeerLostError
 from common.worker import Worker
 from prefill_worker.plan import Plan, PlanCodec
+from prefill_worker.prompt import StepLimits
 from prefill_worker.rank import Rank
 from prefill_worker.rendezvous import meet, open_store
 from prefill_worker.runner import PrefillRunner
-from prefill_worker.scheduler import PrefillScheduler, StepLimits
+from prefill_worker.scheduler import PrefillScheduler
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal import cluster_pb2_grpc as services
 from splitfill.errors import StartupError
@@ -54,20 +55,20 @@ class Leader(services.GroupServicer):
         await self._broken
 
     async def _lead(self) -> None:
-        engine, exchange = self._engine, None
+        engine, exchange, caching = self._engine, None, self._assignment.settings.prefix_cache
         if self._ranks > 1:
             await self._everyone_joined.wait()
             store = open_store(self._assignment.address)
             for orders in self._orders.values():
                 orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
             exchange = await self._thread.call(lambda: meet(store, Shard(0, self._ranks), engine))
-        self._runner = PrefillRunner(engine, exchange)
+        self._runner = PrefillRunner(engine, exchange, caching)
         members = [self._identities[rank] for rank in range(self._ranks)]
         identity = engine.identity._replace(
             kv_pages=min(member.kv_pages for member in members), pids=tuple(member.pids[0] for member in members)
         )
         pages = PageAllocator(identity.kv_pages, identity.page_tokens)
-        scheduler = PrefillScheduler(pages, self._limits(), self._worker.emit, self._congested)
+        scheduler = PrefillScheduler(pages, self._limits(), self._worker.emit, self._congested, caching)
         await self._worker.run(scheduler, identity, self._launch, engine.overlap)
 
     def _limits(self) -> StepLimits:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from common import wire
 from common.jobs import Job, Lease
+from common.pages import PageCopy
 from splitfill._internal import cluster_pb2 as pb
 
 
@@ -16,11 +17,14 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     pages: Sequence[int]
+    # The pages already hold these positions, so the layers do not run.
+    cached: bool = False
 
 
 @dataclass(eq=False)
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)
 
 
 class PlanCodec:
@@ -30,18 +34,18 @@ class PlanCodec:
         self._jobs: dict[Lease, Job] = {}
 
     def write(self, plan: Plan) -> pb.Plan:
-        message = pb.Plan()
-        for job, start, stop, pages in plan.chunks:
-            unseen = None if job.lease in self._jobs else wire.write_job(job)
-            message.chunks.add(lease=wire.write_lease(job.lease), job=unseen, start=start, stop=stop, pages=pages)
+        message = pb.Plan(copies=[pb.PageCopy(**copy._asdict()) for copy in plan.copies])
+        for job, start, stop, pages, cached in plan.chunks:
+            lease, unseen = wire.write_lease(job.lease), None if job.lease in self._jobs else wire.write_job(job)
+            message.chunks.add(lease=lease, job=unseen, start=start, stop=stop, pages=pages, cached=cached)
         self._remember(plan)
         return message
 
     def read(self, message: pb.Plan) -> Plan:
-        plan = Plan()
+        plan = Plan(copies=[PageCopy(copy.source, copy.target) for copy in message.copies])
         for chunk in message.chunks:
             job = wire.read_job(chunk.job) if chunk.HasField("job") else self._jobs[wire.read_lease(chunk.lease)]
-            plan.chunks.append(Chunk(job, chunk.start, chunk.stop, list(chunk.pages)))
+            plan.chunks.append(Chunk(job, chunk.start, chunk.stop, list(chunk.pages), chunk.cached))
         self._remember(plan)
         return plan
 

@@ -1,47 +1,132 @@
 """Runs one rank's share of a plan on its engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.exchange import Exchange
 from common.engine.readout import Readout
 from common.jobs import PROMPT, Job
-from common.messages import Event, Fragment, KvFrame
+from common.messages import Event, Fragment, KvFrame, not_finite
 from common.pages import Shard
+from common.records import Tokens
 from prefill_worker.kv_export import KvExporter
-from prefill_worker.plan import Plan
+from prefill_worker.plan import Chunk, Plan
+from prefill_worker.score_store import ScoreStore, Slots
 
 Results = list[tuple[Job, Fragment | KvFrame | Event]]
 
 
+@dataclass
+class _Rows:
+    """The rows that the head may read: those that the step computes, then those from the cache."""
+
+    count: int = 0
+    tokens: list[Tokens] = field(default_factory=list)
+    slots: list[Slots] = field(default_factory=list)
+
+    def add(self, job: Job, positions: range, slots: Slots) -> range:
+        self.tokens.append(job.tokens[positions.start : positions.stop : positions.step])
+        self.slots.append(slots)
+        self.count += len(positions)
+        return range(self.count - len(positions), self.count)
+
+
 class PrefillRunner:
-    def __init__(self, engine: Engine, exchange: Exchange | None) -> None:
+    def __init__(self, engine: Engine, exchange: Exchange | None, caching: bool) -> None:
         self._engine, self._exchange = engine, exchange
         self._shard = exchange.shard if exchange else Shard()
         self._exporter = KvExporter(engine, self._shard)
+        self._store = ScoreStore(engine) if caching else None
 
     def launch(self, plan: Plan) -> Callable[[], Results]:
         """Calling the result waits for the step, and gives what this rank has to ship."""
-        engine = self._engine
-        sequences, readouts, inputs, row = [], [], [], 0
+        engine, store = self._engine, self._store
+        engine.pool.copy(plan.copies)
+        if store:
+            store.copy(plan.copies)
+        if not plan.chunks:
+            return list
+        rows, readouts, results = _Rows(), list[Readout](), Results()
+        computed = [chunk for chunk in plan.chunks if not chunk.cached]
+        for chunk in computed:
+            own = self._own(chunk)
+            readouts += readouts_of(chunk.job, own, rows.add(chunk.job, own, self._slots(chunk, own)))
+        computed_rows = rows.count
         for chunk in plan.chunks:
-            own = self._shard.own(chunk.start, chunk.stop)
-            sequences.append(SequenceRows(own, chunk.stop, chunk.pages))
-            inputs.append(chunk.job.tokens[own.start : own.stop : own.step])
-            readouts += readouts_of(chunk.job, own, range(row, row := row + len(own)))
-        tokens = engine.kernels.to_device(np.concatenate(inputs, dtype=np.int64))
-        hidden = engine.forward(sequences, tokens, self._exchange)
+            if chunk.cached:
+                readouts += self._replay(chunk, rows, results)
+        tokens = engine.kernels.to_device(np.concatenate([np.empty(0, np.int64), *rows.tokens]))
+        slots = np.concatenate([np.empty(0, np.int64), *rows.slots])
+        hidden, faults = self._forward(computed, tokens[:computed_rows])
+        if store:
+            store.save_hidden(slots[:computed_rows], hidden)
+            if rows.count > computed_rows:
+                hidden = torch.cat([hidden, store.hidden(slots[computed_rows:])])
         kv = [(chunk.job, self._exporter.copy_out(chunk)) for chunk in plan.chunks if chunk.job.ships_kv]
         head = engine.head.launch(hidden, tokens, readouts)
 
         def collect() -> Results:
-            results: Results = [(readout.job, result) for readout, result in head.collect()]
+            results.extend(faults())
+            for readout, result in head.collect():
+                results.append((readout.job, result))
+                if store and not readout.draws and isinstance(result, Fragment):
+                    store.save_records(slots[readout.rows.start : readout.rows.stop], readout.scoring, result.records)
             return results + [(job, frame) for job, frames in kv for frame in frames()]
 
         return collect
+
+    def _own(self, chunk: Chunk) -> range:
+        return self._shard.own(chunk.start, chunk.stop)
+
+    def _slots(self, chunk: Chunk, positions: range) -> Slots:
+        return self._shard.slots(positions, chunk.pages, self._engine.pool.page_slots)
+
+    def _forward(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Callable[[], Iterator[tuple[Job, Event]]]]:
+        """Hidden states, and a way to learn which jobs have any that are not finite, scored or not."""
+        engine, kernels = self._engine, self._engine.kernels
+        sequences = [SequenceRows(self._own(chunk), chunk.stop, chunk.pages) for chunk in chunks]
+        if chunks:
+            hidden = engine.forward(sequences, tokens, self._exchange)
+        else:
+            hidden = torch.empty(0, engine.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        finite = kernels.to_host(hidden.sum(1, dtype=torch.float32).isfinite())
+
+        def faults() -> Iterator[tuple[Job, Event]]:
+            if (flags := finite()).all():
+                return
+            for chunk, (own, _, _) in zip(chunks, sequences, strict=True):
+                own_flags, flags = flags[: len(own)], flags[len(own) :]
+                if not own_flags.all():
+                    yield chunk.job, not_finite(chunk.job.lease, chunk.stop)
+
+        return hidden, faults
+
+    def _replay(self, chunk: Chunk, rows: _Rows, results: Results) -> Iterator[Readout]:
+        """Adds the scores that the cache has to `results`, and asks the head for the rest."""
+        assert self._store
+        job, own = chunk.job, self._own(chunk)
+        slots = self._slots(chunk, own)
+        for readout in readouts_of(job, own, range(len(own))):
+            found, records = np.zeros(1, np.bool_), None
+            if not readout.draws:
+                at = readout.positions
+                targets = job.tokens[at.start : at.stop : at.step]
+                found, records = self._store.records(slots[readout.rows], readout.scoring, targets)
+            for start, stop in pairwise([0, *(np.flatnonzero(np.diff(found)) + 1).tolist(), len(found)]):
+                run = readout.part(slice(start, stop))
+                if records is not None and found[start]:
+                    known, records = records[: stop - start], records[stop - start :]
+                    results.append((job, Fragment(job.lease, PROMPT, run.positions, run.scoring.columns, known)))
+                else:
+                    local = slice(run.rows.start, run.rows.stop)
+                    yield run._replace(rows=rows.add(job, own[local], slots[local]))
 
 
 def readouts_of(job: Job, own: range, rows: range) -> list[Readout]:

@@ -1,32 +1,21 @@
-"""Decides what a prefill group admits and what each step runs."""
+"""Decides what a prefill group admits, what it takes from the prefix cache, and what each step runs."""
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from common.jobs import Job, Lease
 from common.messages import Cancel, Event, Load, Outcome
-from common.pages import PageAllocator, StepsInFlight
+from common.pages import PageAllocator, PageCopy, StepsInFlight
 from prefill_worker.plan import Chunk, Plan
+from prefill_worker.prefix_cache import TOKEN_BYTES, Match, PrefixCache, common_tokens
+from prefill_worker.prompt import Prompt, StepLimits, share_step
+
+# A prompt waits for a running one only to save at least this many rows.
+WORTH_WAITING = 8
 
 
-class StepLimits(NamedTuple):
-    rows: int
-    # Context positions that the ranks gather for a layer. None with one rank, which gathers nothing.
-    gathered_tokens: int | None = None
-    chunked: bool = True
-
-
-@dataclass(eq=False)
-class _Prompt:
-    job: Job
-    pages: list[int]
-    planned: int = 0
-
-    @property
-    def unplanned(self) -> int:
-        return self.job.rows - self.planned
+def _by_tokens(prompt: Prompt) -> tuple[str, bytes, Lease]:
+    return prompt.job.cache_salt, prompt.key, prompt.job.lease
 
 
 class PrefillScheduler:
@@ -36,99 +25,145 @@ class PrefillScheduler:
         limits: StepLimits,
         emit: Callable[[Job, Event], None],
         congested: Callable[[Job], bool],
+        caching: bool = True,
     ) -> None:
         self._pages, self._limits, self._emit, self._congested = pages, limits, emit, congested
+        self._cache, self._caching = PrefixCache(pages), caching
         self._in_flight = StepsInFlight(pages)
-        self._waiting: list[Job] = []  # oldest first
-        self._running: dict[Lease, _Prompt] = {}
+        self._waiting: list[Prompt] = []  # oldest first
+        self._running: dict[Lease, Prompt] = {}
+        # The running prompts in order of their tokens, so that the most similar are neighbours.
+        self._alphabetical: list[Prompt] = []
 
     def add(self, job: Job) -> None:
         if self._pages.pages_for(job.rows) > self._pages.total:
             message = f"A prompt of {job.rows} tokens does not fit the prefill pool. Raise --kv-tokens."
             self._emit(job, Event(job.lease, Outcome.FAILED, message=message))
         else:
-            bisect.insort(self._waiting, job, key=lambda each: each.age_order)
+            prompt = Prompt(job, job.tokens[: job.rows].tobytes(), publishes=self._caching)
+            bisect.insort(self._waiting, prompt, key=lambda each: each.job.age_order)
 
     def cancel(self, cancel: Cancel) -> None:
-        if prompt := self._running.pop(cancel.lease, None):
-            self._in_flight.release_later(prompt.pages)
+        if prompt := self._running.get(cancel.lease):
+            self._in_flight.release_later(self._retire(prompt))
         else:
-            self._waiting = [job for job in self._waiting if job.lease != cancel.lease]
+            self._waiting = [prompt for prompt in self._waiting if prompt.job.lease != cancel.lease]
 
     def drop_owner(self, owner: int) -> None:
-        self._waiting = [job for job in self._waiting if job.owner != owner]
+        self._waiting = [prompt for prompt in self._waiting if prompt.job.owner != owner]
         for lease in [lease for lease, prompt in self._running.items() if prompt.job.owner == owner]:
             self.cancel(Cancel(lease))
 
+    def flush_cache(self) -> None:
+        self._cache.flush()
+        for prompt in self._running.values():
+            prompt.publishes = False
+
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), self._pages.used)
+        cached = self._cache.idle_pages
+        return Load(len(self._running), len(self._waiting), self._pages.used - cached, cached)
 
     def plan(self) -> Plan | None:
-        self._admit()
         plan = Plan()
-        for prompt, rows in self._share_rows().items():
-            stop = prompt.planned + rows
-            plan.chunks.append(Chunk(prompt.job, prompt.planned, stop, prompt.pages[: self._pages.pages_for(stop)]))
+        self._admit(plan)
+        ready = [prompt for prompt in self._running.values() if prompt.work and not self._congested(prompt.job)]
+        for prompt, work in share_step(ready, self._limits, self._pages.page_tokens).items():
+            start, stop, cached = prompt.planned, prompt.reach(work), prompt.cached
+            pages = prompt.pages[: self._pages.pages_for(stop)]
+            if start < cached:
+                plan.chunks.append(Chunk(prompt.job, start, min(stop, cached), pages, cached=True))
+            if stop > cached:
+                plan.chunks.append(Chunk(prompt.job, max(start, cached), stop, pages))
             prompt.planned = stop
-        if not plan.chunks:
+        if not (plan.chunks or plan.copies):
             return None
         self._in_flight.launched()
+        self._in_flight.release_later(copy.source for copy in plan.copies)
         return plan
 
     def record(self, plan: Plan, faults: list[Event]) -> None:
         """Every rank has run the plan, and copied out all that it ships."""
         self._in_flight.collected()
-        for fault in faults:
-            self._end(fault)
-        for chunk in plan.chunks:
-            if chunk.stop == chunk.job.rows:
-                self._end(Event(chunk.job.lease, Outcome.DONE))
-
-    def _end(self, event: Event) -> None:
-        if prompt := self._running.pop(event.lease, None):
-            self._emit(prompt.job, event)
-            if event.outcome is Outcome.DONE:  # no later step names its pages
-                self._pages.release(prompt.pages)
-            else:
-                self._in_flight.release_later(prompt.pages)
-
-    def _admit(self) -> None:
-        """Oldest first, and only whole prompts. Younger ones pass a prompt that waits for older ones anyway."""
-        waiting: list[Job] = []
-        for index, job in enumerate(self._waiting):
-            needed = self._pages.pages_for(job.rows)
-            if needed <= self._pages.free:
-                self._running[job.lease] = _Prompt(job, self._pages.allocate(needed))
-                self._emit(job, Event(job.lease, Outcome.ADMITTED))
+        for fault in faults:  # first, so that a row that is not finite never enters the cache
+            if prompt := self._running.get(fault.lease):
+                self._in_flight.release_later(self._retire(prompt))
+                self._emit(prompt.job, fault)
+        for job, _, stop, _, cached in plan.chunks:
+            if not (prompt := self._running.get(job.lease)):
                 continue
-            waiting.append(job)
-            if len(waiting) == 1 and needed <= self._pages.total - self._pages_of_elders(job):
-                waiting += self._waiting[index + 1 :]
-                break
+            if prompt.publishes and not cached:
+                self._publish(prompt, stop)
+            if stop == job.rows:  # no later step names its pages
+                self._pages.release(self._retire(prompt))
+                self._emit(job, Event(job.lease, Outcome.DONE))
+
+    def _retire(self, prompt: Prompt) -> list[int]:
+        """Returns its pages, in the order in which the cache needs them released."""
+        del self._running[prompt.job.lease]
+        del self._alphabetical[bisect.bisect_left(self._alphabetical, _by_tokens(prompt), key=_by_tokens)]
+        prompt.publishes = False
+        return prompt.pages[::-1]
+
+    def _publish(self, prompt: Prompt, computed: int) -> None:
+        """Gives the cache each page that the prompt will write no more to."""
+        size, pages = self._pages.page_tokens, prompt.pages
+        stop = computed if computed == prompt.job.rows else computed // size * size
+        for index in range(prompt.published // size, self._pages.pages_for(stop)):
+            key = prompt.key[index * size * TOKEN_BYTES : (index + 1) * size * TOKEN_BYTES]
+            kept = self._cache.publish(prompt.job.cache_salt, pages[index - 1] if index else None, key, pages[index])
+            if kept != pages[index]:  # another prompt was first with the same tokens
+                self._in_flight.release_later([pages[index]])
+                pages[index] = self._cache.hold([kept])[0]
+        prompt.published = stop
+
+    def _admit(self, plan: Plan) -> None:
+        """Oldest first, and only whole prompts. Younger ones pass a prompt that waits for older ones anyway."""
+        waiting: list[Prompt] = []
+        for index, prompt in enumerate(self._waiting):
+            if prompt.follows and prompt.follows[0].publishes and prompt.follows[0].published < prompt.follows[1]:
+                waiting.append(prompt)
+                continue
+            match = self._cache.match(prompt.job.cache_salt, prompt.key)
+            prompt.follows = self._forerunner(prompt, match)
+            if prompt.follows or not self._start(prompt, match, plan):
+                waiting.append(prompt)
+                if not prompt.follows and not self._waits_for_elders(prompt):
+                    waiting += self._waiting[index + 1 :]
+                    break
         self._waiting = waiting
 
-    def _pages_of_elders(self, job: Job) -> int:
-        return sum(len(prompt.pages) for prompt in self._running.values() if prompt.job.age_order < job.age_order)
+    def _forerunner(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
+        """A running prompt that is about to compute what this one needs."""
+        at = bisect.bisect_left(self._alphabetical, _by_tokens(prompt), key=_by_tokens)
+        for other in self._alphabetical[max(0, at - 1) : at + 1]:
+            if other.publishes and other.job.cache_salt == prompt.job.cache_salt:
+                shared = common_tokens(prompt.key, other.key)
+                if shared >= match.tokens + WORTH_WAITING:
+                    return other, shared
+        return None
 
-    def _share_rows(self) -> dict[_Prompt, int]:
-        """Half of a step is the oldest prompt's, and the rest goes to the shortest: neither kind starves."""
-        ready = [prompt for prompt in self._running.values() if prompt.unplanned and not self._congested(prompt.job)]
-        if not ready:
-            return {}
-        limits, oldest = self._limits, min(ready, key=lambda prompt: prompt.job.age_order)
-        shares = {oldest: min(oldest.unplanned, -(-limits.rows // 2)) if limits.chunked else oldest.unplanned}
-        room, gathered = limits.rows - shares[oldest], self._gathered(oldest, limits.rows)
-        for prompt in sorted(ready, key=lambda prompt: prompt.unplanned - shares.get(prompt, 0)):
-            rows = min(prompt.unplanned - shares.get(prompt, 0), room)
-            if rows <= 0 or (not limits.chunked and rows < prompt.unplanned):
-                continue
-            if prompt is not oldest and limits.gathered_tokens is not None:
-                if gathered + self._gathered(prompt, rows) > limits.gathered_tokens:
-                    continue
-                gathered += self._gathered(prompt, rows)
-            shares[prompt] = shares.get(prompt, 0) + rows
-            room -= rows
-        return shares
+    def _waits_for_elders(self, prompt: Prompt) -> bool:
+        age = prompt.job.age_order
+        elders = sum(len(other.pages) for other in self._running.values() if other.job.age_order < age)
+        return self._pages.pages_for(prompt.job.rows) > self._pages.total - elders
 
-    def _gathered(self, prompt: _Prompt, rows: int) -> int:
-        return self._pages.pages_for(min(prompt.planned + rows, prompt.job.rows)) * self._pages.page_tokens
+    def _start(self, prompt: Prompt, match: Match, plan: Plan) -> bool:
+        job, cache, (cached, shared, partial) = prompt.job, self._cache, match
+        if partial is not None and cached == job.rows:  # it writes nothing, so it needs no copy
+            shared, partial = [*shared, partial], None
+        fresh = self._pages.pages_for(job.rows) - len(shared)
+        spare = self._pages.free + cache.idle_pages - sum(map(cache.is_idle, shared)) - fresh
+        if spare < 0:
+            return False
+        if partial is not None and spare < cache.is_idle(partial):  # no room for both the page and its copy
+            cached, partial = len(shared) * self._pages.page_tokens, None
+        sources = cache.hold([] if partial is None else [partial])
+        prompt.pages = cache.hold(shared) + cache.allocate(fresh)
+        plan.copies += [PageCopy(source, prompt.pages[len(shared)]) for source in sources]
+        prompt.cached = prompt.published = cached
+        # Cached positions are replayed from the first that has anything to ship.
+        prompt.planned = 0 if job.ships_kv else min(cached, max(0, job.scored_prompt.start - 1))
+        self._running[job.lease] = prompt
+        bisect.insort(self._alphabetical, prompt, key=_by_tokens)
+        self._emit(job, Event(job.lease, Outcome.ADMITTED, cached_tokens=cached))
+        return True

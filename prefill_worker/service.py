@@ -2,6 +2,7 @@
 
 from common.engine.engine import Engine, ModelThread
 from common.process import Lifecycle
+from prefill_worker import score_store
 from prefill_worker.follower import Follower
 from prefill_worker.leader import Leader
 from splitfill.settings import Assignment
@@ -9,6 +10,7 @@ from splitfill.settings import Assignment
 
 async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     thread = ModelThread()
-    engine = await thread.call(lambda: Engine(assignment, decodes=False))
+    cache_bytes = score_store.token_bytes if assignment.settings.prefix_cache else lambda _: 0
+    engine = await thread.call(lambda: Engine(assignment, decodes=False, extra_token_bytes=cache_bytes))
     role = Follower if assignment.rank else Leader
     await role(assignment, lifecycle, engine, thread).serve()

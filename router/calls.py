@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -37,10 +37,17 @@ class Calls:
 
     async def start(self, request: pb.GenerateRequest) -> "Call":
         """The caller must close the call, however it ends."""
+        longest = self.dispatcher.fleet.longest_generation()
+        jobs = partial(prepare, request, self.model, longest_generation=longest)
+        return await self.start_prepared(jobs, request, small=request.ByteSize() <= _INLINE_BYTES)
+
+    async def start_prepared(
+        self, jobs: Callable[[str, float], list[Prepared]], request: pb.GenerateRequest, small: bool = False
+    ) -> "Call":
+        """`jobs` gets the call's id and time of arrival. `request` only says how results are read."""
         self.dispatcher.check_room(1)
-        call_id, longest = uuid.uuid4().hex, self.dispatcher.fleet.longest_generation()
-        work = partial(prepare, request, self.model, call_id, time.time(), longest)
-        prepared = work() if request.ByteSize() <= _INLINE_BYTES else await asyncio.to_thread(work)
+        call_id, arrival_s = uuid.uuid4().hex, time.time()
+        prepared = jobs(call_id, arrival_s) if small else await asyncio.to_thread(jobs, call_id, arrival_s)
         if self.draining:
             raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
         return Call(self, call_id, request, prepared)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from common.jobs import Job, Lease
 from common.messages import Cancel, Event, Fragment, Identity, Load, Outcome, ProtocolError
-from router.placement import WINDOW, Fingerprint, Fleet, Peer, least_loaded
+from router.placement import WINDOW, Command, Fingerprint, Fleet, Peer
 from router.request import Request
 from splitfill.errors import OverloadedError, SplitfillError, UnavailableError
 
@@ -101,7 +101,7 @@ class Dispatcher:
                     attempt.decode.tell(Cancel(attempt.job.lease, choice))
                 self._settle(attempt)
 
-    def worker_attached(self, peer: Peer, identity: Identity, send: Callable[[Job | Cancel], None]) -> None:
+    def worker_attached(self, peer: Peer, identity: Identity, send: Callable[[Command], None]) -> None:
         peer.send, peer.load, peer.problem = send, Load(), self.fleet.refusal(identity)
         if peer.problem is None:
             peer.identity = identity
@@ -109,6 +109,7 @@ class Dispatcher:
     def worker_lost(self, peer: Peer, reason: str) -> None:
         self.worker_losses += peer.problem is None
         peer.send, peer.load, peer.problem = None, Load(), reason
+        peer.prefixes.clear()
         hit: set[_Tracked] = set()
         for lease in list(peer.leases):
             if not (attempt := self._attempts.get(lease)):
@@ -146,8 +147,8 @@ class Dispatcher:
                 self._prefill_for_decode(attempt, peer)
             case Outcome.ADMITTED:
                 attempt.admitted = True
-                if len(attempt.job.tokens) == attempt.job.prompt_length and not request.retractions:
-                    request.cached_tokens = event.cached_tokens
+                if request.cached_tokens is None:  # a later attempt finds what the first one computed
+                    request.cached_tokens = min(event.cached_tokens, request.job.prompt_length)
                 self._settle(attempt)
             case Outcome.FILLED:
                 attempt.filled = True
@@ -220,15 +221,12 @@ class Dispatcher:
             if self._on_trial not in (None, tracked) and self._is_running(self._on_trial):
                 return False
             self._on_trial = tracked
-        peer = least_loaded(peers)
+        if job.ships_kv:
+            peer = attempt.decode = self.fleet.assign(job, peers)
+        else:
+            peer = attempt.prefill = self.fleet.assign(replace(job, destination=self._intake_address), peers)
         tracked.fingerprint = peer.identity.fingerprint
         tracked.request.weight_version = tracked.fingerprint.get("weights", "")
-        if job.ships_kv:
-            attempt.decode = peer
-            peer.assign(job)
-        else:
-            attempt.prefill = peer
-            peer.assign(replace(job, destination=self._intake_address))
         return True
 
     @staticmethod
@@ -237,8 +235,7 @@ class Dispatcher:
 
     def _prefill_for_decode(self, attempt: _Attempt, decode: Peer) -> None:
         if peers := self.fleet.prefill_candidates(attempt.job, decode.identity.fingerprint):
-            attempt.prefill = least_loaded(peers)
-            attempt.prefill.assign(replace(attempt.job, destination=decode.address))
+            attempt.prefill = self.fleet.assign(replace(attempt.job, destination=decode.address), peers)
         else:
             self._reopen(attempt)
 

@@ -1,6 +1,8 @@
 """The public gRPC API."""
 
-from functools import lru_cache
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
+from functools import lru_cache, partial
 from typing import Any
 
 import grpc
@@ -8,7 +10,8 @@ from grpc_reflection.v1alpha import reflection
 
 from common.jobs import PROMPT
 from common.links import LINK_ERRORS, new_server
-from router.calls import Calls, Part
+from router.calls import Call, Calls, Part
+from router.items import item_scores, prepare_items
 from router.reading import Span
 from router.validation import MAX_BODY_BYTES
 from splitfill._messages import FINISH_REASONS
@@ -58,27 +61,41 @@ class _Inference(InferenceServicer):
             sampling=pb.Sampling(max_tokens=0, temperature=1),
             prompt_scores=request.options,
             return_text=request.return_text,
+            cache_salt=request.cache_salt,
         )
         await self._answer(whole, context, with_outputs=False)
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         await self._answer(request, context, with_outputs=True)
 
+    async def ScoreItems(self, request: pb.ScoreItemsRequest, context: Any) -> None:  # type: ignore[override]
+        jobs = partial(prepare_items, request, self._calls.model)
+        await _stream(self._calls.start_prepared(jobs, pb.GenerateRequest()), item_scores, context)
+
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Any) -> pb.FlushCacheReply:
+        self._calls.dispatcher.fleet.flush_cache()
+        return pb.FlushCacheReply()
+
     async def _answer(self, request: pb.GenerateRequest, context: Any, with_outputs: bool) -> None:
-        try:
-            call = await self._calls.start(request)
-            try:
-                async for batch in call.batches(_REPLY_BYTES):
-                    reply = pb.Reply(request_id=call.id)
-                    for part in batch:
-                        _add(reply, part, with_outputs, request.return_text)
-                    await context.write(reply)
-            finally:
-                call.close()
-        except SplitfillError as error:
-            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
-        except LINK_ERRORS:
-            pass  # the client has left
+        async def replies(call: Call) -> AsyncIterator[pb.Reply]:
+            async for batch in call.batches(_REPLY_BYTES):
+                reply = pb.Reply(request_id=call.id)
+                for part in batch:
+                    _add(reply, part, with_outputs, request.return_text)
+                yield reply
+
+        await _stream(self._calls.start(request), replies, context)
+
+
+async def _stream(starting: Awaitable[Call], messages: Callable[[Call], AsyncIterator[object]], context: Any) -> None:
+    try:
+        with closing(await starting) as call:
+            async for message in messages(call):
+                await context.write(message)
+    except SplitfillError as error:
+        await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+    except LINK_ERRORS:
+        pass  # the client has left
 
 
 def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from common.jobs import Job, Lease
 from common.messages import Cancel, Identity, Load, first_difference
+from router.affinity import SentPrefixes, prefix_hashes
 from splitfill.errors import InvalidRequestError
 
 # Jobs that a router keeps on one worker. The rest wait in the router, where any worker can take them.
@@ -13,7 +14,17 @@ WINDOW = 512
 # The part of a fingerprint that only a worker can know.
 _WORKER_FIELDS = ("weights", "dtype", "kv_layout")
 
+# Sending a job away from its prefix must save this many queued tokens for each token that it has to recompute.
+_AFFINITY = 4
+
 Fingerprint = dict[str, str]
+
+
+class FlushCache:
+    """Tells a worker to forget every cached prefix."""
+
+
+Command = Job | Cancel | FlushCache
 
 
 @dataclass(eq=False)
@@ -21,37 +32,53 @@ class Peer:
     role: Literal["prefill", "decode"]
     address: str
     # None unless the worker is attached.
-    send: Callable[[Job | Cancel], None] | None = None
+    send: Callable[[Command], None] | None = None
     # The last that it presented, kept while it is away.
     identity: Identity = field(default_factory=lambda: Identity({}, 0, 0))
     load: Load = field(default_factory=Load)
     # Why it cannot be used.
     problem: str | None = "not connected yet"
-    # This router's leases on it, with the tokens of each.
+    # This router's leases on it, with the tokens that each has to compute or hold.
     leases: dict[Lease, int] = field(default_factory=dict)
     leased_tokens: int = 0
+    prefixes: SentPrefixes = field(default_factory=SentPrefixes)
 
     @property
     def usable(self) -> bool:
         return self.problem is None and not self.load.draining
 
-    def assign(self, job: Job) -> None:
-        self.leases[job.lease] = len(job.tokens)
-        self.leased_tokens += len(job.tokens)
+    def assign(self, job: Job, tokens: int) -> None:
+        self.leases[job.lease] = tokens
+        self.leased_tokens += tokens
         self.tell(job)
 
     def forget(self, lease: Lease) -> None:
         self.leased_tokens -= self.leases.pop(lease, 0)
 
-    def tell(self, command: Job | Cancel) -> None:
+    def tell(self, command: Command) -> None:
         if self.send:
             self.send(command)
 
 
 class Fleet:
-    def __init__(self, fingerprint: Fingerprint, peers: list[Peer]) -> None:
-        self._fingerprint = fingerprint
+    def __init__(self, fingerprint: Fingerprint, peers: list[Peer], caching: bool = True) -> None:
+        self._fingerprint, self._caching = fingerprint, caching
         self.peers = peers
+
+    def assign(self, job: Job, candidates: list[Peer]) -> Peer:
+        """To the least loaded worker, or to the prefill group that has the job's prefix unless it is far behind."""
+        choice_matters = self._caching and candidates[0].role == "prefill" and self._prefill_groups() > 1
+        hashes = prefix_hashes(job) if choice_matters else []
+        work = {peer: len(job.tokens) - peer.prefixes.matched_tokens(hashes) for peer in candidates}
+        peer = min(candidates, key=lambda peer: (peer.leased_tokens + _AFFINITY * work[peer], len(peer.prefixes)))
+        peer.prefixes.remember(hashes, peer.identity.kv_tokens)
+        peer.assign(job, work[peer])
+        return peer
+
+    def flush_cache(self) -> None:
+        for peer in self.peers:
+            peer.prefixes.clear()
+            peer.tell(FlushCache())
 
     def refusal(self, identity: Identity) -> str | None:
         theirs = {name: value for name, value in identity.fingerprint.items() if name not in _WORKER_FIELDS}
@@ -117,9 +144,8 @@ class Fleet:
             and fingerprint in (None, peer.identity.fingerprint)
         ]
 
+    def _prefill_groups(self) -> int:
+        return sum(peer.role == "prefill" for peer in self.peers)
+
     def _largest_pool(self, role: str) -> int | None:
         return max((peer.identity.kv_tokens for peer in self.peers if peer.role == role), default=0) or None
-
-
-def least_loaded(peers: list[Peer]) -> Peer:
-    return min(peers, key=lambda peer: peer.leased_tokens)

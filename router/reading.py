@@ -69,7 +69,11 @@ class Reader:
             output_tokens = sum(sent - job.prompt_length for sent in self._sent.values())
             parts.append(
                 Usage(
-                    job.prompt_length, output_tokens, request.cached_tokens, request.retractions, request.weight_version
+                    job.prompt_length,
+                    output_tokens,
+                    request.cached_tokens or 0,
+                    request.retractions,
+                    request.weight_version,
                 )
             )
             self.done = True

@@ -30,7 +30,7 @@ class Request:
         self.retractions = 0
         self.worker_losses = 0
         self.delivery_failures = 0
-        self.cached_tokens = 0
+        self.cached_tokens: int | None = None
         self.weight_version = ""
 
     @property

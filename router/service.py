@@ -39,7 +39,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     )
     peers = [Peer("prefill", address) for address in assignment.prefill_addresses]
     peers += [Peer("decode", address) for address in assignment.decode_addresses]
-    fleet = Fleet(checkpoint.fingerprint(), peers)
+    fleet = Fleet(checkpoint.fingerprint(), peers, settings.prefix_cache)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     calls = Calls(model, dispatcher, settings.request_timeout)

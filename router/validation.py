@@ -16,6 +16,8 @@ from splitfill.v1 import inference_pb2 as pb
 
 MAX_BODY_BYTES = 64 << 20
 MAX_PROMPTS = 4096
+# Over all of a request's prompts.
+MAX_TOKENS = 1 << 24
 MAX_CHOICES = 128
 MAX_TOP_K = 1024
 MAX_NAMED_IDS = 4096
@@ -23,6 +25,7 @@ MAX_NAMED_IDS = 4096
 MAX_SCORES = 1 << 25
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+MAX_SALT_CHARS = 1024
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
 
@@ -47,18 +50,20 @@ def prepare(
 ) -> list[Prepared]:
     if not request.prompts:
         raise InvalidRequestError("The request has no prompts. Send at least one.")
-    _within("The number of prompts", len(request.prompts), 1, MAX_PROMPTS)
+    within("The number of prompts", len(request.prompts), 1, MAX_PROMPTS)
     _check_stops(request.sampling.stop, model)
     sampling = _sampling(request.sampling, model)
     n = request.sampling.n if request.sampling.HasField("n") else 1
-    _within("n", n, 1, MAX_CHOICES)
-    prepared, scores = [], 0
+    within("n", n, 1, MAX_CHOICES)
+    check_salt(request.cache_salt)
+    prepared, scores, total = [], 0, 0
     for index, prompt in enumerate(request.prompts):
         name = f"Prompt {index}" if len(request.prompts) > 1 else "The prompt"
-        tokens, texts = _tokens(prompt, name, model, request.return_text)
+        tokens, texts = prompt_tokens(prompt, name, model, want_text=request.return_text)
         length = len(tokens)
+        within("The number of tokens in all prompts", total := total + length, 1, MAX_TOKENS)
         max_tokens = _max_tokens(request.sampling, name, length, model, longest_generation)
-        _within("min_tokens", sampling.min_tokens, 0, max_tokens)
+        within("min_tokens", sampling.min_tokens, 0, max_tokens)
         job = Job(
             lease=Lease(f"{request_id}-{index:04}", 0),
             tokens=tokens,
@@ -66,11 +71,12 @@ def prepare(
             choices=tuple(range(n)) if max_tokens else (),
             sampling=replace(sampling, max_tokens=max_tokens),
             arrival_s=arrival_s,
+            cache_salt=request.cache_salt,
         )
         if request.HasField("prompt_scores"):
             if request.prompt_scores.mode == pb.SCORE_MODE_SAMPLED:
                 raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
-            _within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
+            within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
             job = replace(job, prompt_scoring=_scoring(request.prompt_scores, range(length), sampling, model))
             scores += _count(job.prompt_scoring, length)
         if request.HasField("output_scores"):
@@ -82,13 +88,13 @@ def prepare(
     return prepared
 
 
-def _within(name: str, value: float, low: float, high: float) -> None:
+def within(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise InvalidRequestError(f"{name} is {value}; it must be {bounds}.")
 
 
-def _ids(name: str, values: Iterable[int], model: ServedModel) -> Tokens:
+def checked_ids(name: str, values: Iterable[int], model: ServedModel) -> Tokens:
     ids = np.asarray(values, np.int64)
     if len(ids) and (outside := (ids < 0) | (ids >= model.vocab_size)).any():
         raise InvalidRequestError(
@@ -98,7 +104,20 @@ def _ids(name: str, values: Iterable[int], model: ServedModel) -> Tokens:
     return ids.astype(np.int32)
 
 
-def _tokens(prompt: pb.Prompt, name: str, model: ServedModel, want_text: bool) -> tuple[Tokens, list[str] | None]:
+def check_salt(salt: str) -> None:
+    within("The length of cache_salt", len(salt), 0, MAX_SALT_CHARS)
+
+
+def prompt_tokens(
+    prompt: pb.Prompt,
+    name: str,
+    model: ServedModel,
+    *,
+    want_text: bool = False,
+    add_special_tokens: bool = True,
+    may_be_empty: bool = False,
+) -> tuple[Tokens, list[str] | None]:
+    """`add_special_tokens` is the default, for a prompt that does not say."""
     vocabulary, texts = model.vocabulary, None
     too_long = (
         f"but the limit is {model.max_model_len} tokens. Shorten it, or raise --max-model-len if the model allows."
@@ -109,14 +128,14 @@ def _tokens(prompt: pb.Prompt, name: str, model: ServedModel, want_text: bool) -
             raise InvalidRequestError(f"{model.name} has no tokenizer.json. Send token ids, not text.")
         if len(prompt.text) > model.max_model_len * vocabulary.longest_token:
             raise InvalidRequestError(f"{name} has {len(prompt.text)} characters, {too_long}")
-        ids, texts = vocabulary.encode(
-            prompt.text, prompt.add_special_tokens or not prompt.HasField("add_special_tokens")
-        )
-    if not ids:
+        if prompt.HasField("add_special_tokens"):
+            add_special_tokens = prompt.add_special_tokens
+        ids, texts = vocabulary.encode(prompt.text, add_special_tokens)
+    if not (ids or may_be_empty):
         raise InvalidRequestError(f"{name} is empty. Send at least one token.")
     if len(ids) > model.max_model_len:
         raise InvalidRequestError(f"{name} has {len(ids)} tokens, {too_long}")
-    tokens = _ids(name, ids, model)
+    tokens = checked_ids(name, ids, model)
     if not want_text or vocabulary is None:
         return tokens, None
     return tokens, texts or vocabulary.prompt_texts(tokens.tolist())
@@ -128,7 +147,7 @@ def _max_tokens(asked: pb.Sampling, name: str, length: int, model: ServedModel, 
         fits = min(room, (longest or model.max_model_len) - length)
         wanted = max(1, min(fits, model.generation_config.get("max_new_tokens") or fits))
     else:
-        _within("max_tokens", wanted := asked.max_tokens, 0, math.inf)
+        within("max_tokens", wanted := asked.max_tokens, 0, math.inf)
     if wanted > room:
         raise InvalidRequestError(
             f"{name} has {length} tokens and max_tokens is {wanted}, but together they may be "
@@ -138,9 +157,9 @@ def _max_tokens(asked: pb.Sampling, name: str, length: int, model: ServedModel, 
 
 
 def _check_stops(stops: Sequence[str], model: ServedModel) -> None:
-    _within("The number of stop strings", len(stops), 0, MAX_STOPS)
+    within("The number of stop strings", len(stops), 0, MAX_STOPS)
     for stop in stops:
-        _within("The length of a stop string", len(stop), 1, MAX_STOP_CHARS)
+        within("The length of a stop string", len(stop), 1, MAX_STOP_CHARS)
     if stops and model.vocabulary is None:
         raise InvalidRequestError(f"{model.name} has no tokenizer.json. Use stop_token_ids, not stop.")
 
@@ -148,15 +167,15 @@ def _check_stops(stops: Sequence[str], model: ServedModel) -> None:
 def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
     def setting(name: Any, neutral: float, low: float, high: float) -> Any:
         value = getattr(asked, name) if asked.HasField(name) else model.generation_config.get(name)
-        _within(name, neutral if value is None else value, low, high)
+        within(name, neutral if value is None else value, low, high)
         return neutral if value is None else value
 
     for name in ("presence_penalty", "frequency_penalty"):
-        _within(name, getattr(asked, name), -2, 2)
-    _ids("logit_bias", list(asked.logit_bias), model)
+        within(name, getattr(asked, name), -2, 2)
+    checked_ids("logit_bias", list(asked.logit_bias), model)
     for token, bias in asked.logit_bias.items():
-        _within(f"The logit_bias of {token}", bias, -100, 100)
-    stop_ids = set(_ids("stop_token_ids", asked.stop_token_ids, model).tolist())
+        within(f"The logit_bias of {token}", bias, -100, 100)
+    stop_ids = set(checked_ids("stop_token_ids", asked.stop_token_ids, model).tolist())
     if not asked.ignore_eos and (eos := model.generation_config.get("eos_token_id")) is not None:
         stop_ids.update(token for token in np.ravel(eos).tolist() if 0 <= token < model.vocab_size)
     if asked.min_tokens and len(stop_ids) == model.vocab_size:
@@ -178,13 +197,13 @@ def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
 
 
 def _scoring(options: pb.ScoreOptions, positions: range, sampling: Sampling, model: ServedModel) -> Scoring:
-    _within("The top_k of scores (logprobs)", options.top_k, 0, min(MAX_TOP_K, model.vocab_size))
-    _within("The start of scores", options.start, 0, math.inf)
-    _within("The score mode", options.mode, pb.SCORE_MODE_RAW, pb.SCORE_MODE_SAMPLED)
+    within("The top_k of scores (logprobs)", options.top_k, 0, min(MAX_TOP_K, model.vocab_size))
+    within("The start of scores", options.start, 0, math.inf)
+    within("The score mode", options.mode, pb.SCORE_MODE_RAW, pb.SCORE_MODE_SAMPLED)
     temperature = 1.0
     if options.mode == pb.SCORE_MODE_TEMPERED:
         temperature = options.temperature if options.HasField("temperature") else sampling.temperature or 1.0
-        _within("The temperature of scores", temperature, _COLDEST, 1e6)
+        within("The temperature of scores", temperature, _COLDEST, 1e6)
     elif options.HasField("temperature"):
         raise InvalidRequestError("Only tempered scores take a temperature. Set their mode to tempered.")
     start = min(max(options.start, positions.start), positions.stop)
@@ -203,11 +222,11 @@ def _named_ids(options: pb.ScoreOptions, positions: int, model: ServedModel) -> 
         )
     rows = rows or [options.named_ids]
     lengths = np.array([len(row) for row in rows])
-    _within("The number of named ids at a position", lengths.max(), 0, MAX_NAMED_IDS)
+    within("The number of named ids at a position", lengths.max(), 0, MAX_NAMED_IDS)
     _check_score_count(len(rows) * lengths.max())
     named = np.full((len(rows), lengths.max()), -1, np.int32)
     flat = np.concatenate([np.asarray(row, np.int64) for row in rows])
-    named[np.arange(named.shape[1]) < lengths[:, None]] = _ids("The list of named ids", flat, model)
+    named[np.arange(named.shape[1]) < lengths[:, None]] = checked_ids("The list of named ids", flat, model)
     return named if named.size else named[:1]
 
 

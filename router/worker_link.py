@@ -9,7 +9,7 @@ from common.jobs import Job
 from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.messages import Cancel, ProtocolError
 from router.dispatch import Dispatcher
-from router.placement import Peer
+from router.placement import Command, FlushCache, Peer
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerStub
 
@@ -22,7 +22,7 @@ async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
         try:
             async with connect(peer.address) as channel:
                 stream = WorkerStub(channel).Attach(wait_for_ready=True)
-                outbox: Outbox[Job | Cancel] = Outbox()
+                outbox: Outbox[Command] = Outbox()
                 await until_one_ends(_send(stream, outbox), _listen(stream, outbox, peer, dispatcher))
         except (*LINK_ERRORS, ProtocolError) as error:
             if peer.send:
@@ -32,19 +32,20 @@ async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
         await asyncio.sleep(_RETRY_S)
 
 
-async def _send(stream: Any, outbox: Outbox[Job | Cancel]) -> None:
+async def _send(stream: Any, outbox: Outbox[Command]) -> None:
     while True:
         commands = await outbox.take()
         await stream.write(
             pb.Commands(
                 jobs=[wire.write_job(job) for job in commands if isinstance(job, Job)],
                 cancels=[wire.write_cancel(cancel) for cancel in commands if isinstance(cancel, Cancel)],
+                flush_cache=any(isinstance(command, FlushCache) for command in commands),
             )
         )
 
 
-async def _listen(stream: Any, outbox: Outbox[Job | Cancel], peer: Peer, dispatcher: Dispatcher) -> None:
-    def send(command: Job | Cancel) -> None:
+async def _listen(stream: Any, outbox: Outbox[Command], peer: Peer, dispatcher: Dispatcher) -> None:
+    def send(command: Command) -> None:
         outbox.put(command, command.size_bytes if isinstance(command, Job) else 64)
 
     async for report in heard(stream):

@@ -11,16 +11,18 @@ from splitfill.errors import (
 )
 from splitfill.launcher import LocalCluster
 from splitfill.options import Sampling, ScoreOptions
-from splitfill.results import Choice, Generation, ModelInfo, Scores, Usage
+from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage
 from splitfill.settings import Settings
 
 __all__ = [
     "AsyncClient",
     "Choice",
     "Client",
+    "ContinuationScores",
     "DeadlineExceededError",
     "Generation",
     "InvalidRequestError",
+    "LabelScores",
     "LocalCluster",
     "ModelInfo",
     "OverloadedError",

@@ -1,7 +1,8 @@
 """Options into public messages, and public messages into results."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
-from splitfill.results import Choice, Generation, Scores, Usage
+from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, Scores, Usage
 from splitfill.v1 import inference_pb2 as pb
 
 SCORE_MODES = {"raw": pb.SCORE_MODE_RAW, "tempered": pb.SCORE_MODE_TEMPERED, "sampled": pb.SCORE_MODE_SAMPLED}
@@ -29,29 +30,64 @@ def generate_request(
     add_special_tokens: bool = True,
     skip_special_tokens: bool = True,
     return_text: bool = True,
+    cache_salt: str = "",
 ) -> pb.GenerateRequest:
-    if isinstance(prompts, str):
-        raise InvalidRequestError("A batch is a list of prompts, not one string.")
     settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
-    try:
+    with _well_typed(prompts):
         return pb.GenerateRequest(
-            prompts=[
-                pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
-                if isinstance(prompt, str)
-                else pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))
-                for prompt in prompts
-            ],
+            prompts=[_prompt(prompt, add_special_tokens) for prompt in prompts],
             sampling=pb.Sampling(**settings),
             prompt_scores=_score_options(prompt_scores),
             output_scores=_score_options(output_scores),
             return_text=return_text,
             skip_special_tokens=skip_special_tokens,
+            cache_salt=cache_salt,
         )
+
+
+def items_request(
+    context: Prompt,
+    items: Sequence[Prompt],
+    label_ids: TokenIds | Sequence[TokenIds] | None = None,
+    *,
+    add_special_tokens: bool = True,
+    cache_salt: str = "",
+) -> pb.ScoreItemsRequest:
+    with _well_typed(items):
+        labels: Any = () if label_ids is None else label_ids
+        per_item = len(labels) > 0 and np.ndim(labels[0]) > 0
+        if label_ids is not None and not all(map(len, labels if per_item else [labels])):
+            raise ValueError("a list of label ids is empty")
+        if per_item and len(labels) != len(items):
+            raise ValueError(f"{len(labels)} lists of label ids for {len(items)} items")
+        return pb.ScoreItemsRequest(
+            context=_prompt(context, add_special_tokens),
+            items=[
+                pb.Item(continuation=_prompt(item, False), label_ids=_plain(labels[index]) if per_item else ())
+                for index, item in enumerate(items)
+            ],
+            label_ids=() if per_item else _plain(labels),
+            cache_salt=cache_salt,
+        )
+
+
+@contextmanager
+def _well_typed(batch: object) -> Iterator[None]:
+    if isinstance(batch, str):
+        raise InvalidRequestError("A batch is a list of prompts, not one string.")
+    try:
+        yield
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(
             f"The request has a value of the wrong type or size ({error}). "
             "A prompt is valid Unicode text or a flat list of token ids."
         ) from error
+
+
+def _prompt(prompt: Prompt, add_special_tokens: bool) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
+    return pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))
 
 
 def _plain(ids: TokenIds) -> Sequence[int]:
@@ -83,6 +119,28 @@ def prompt_scores(request: pb.GenerateRequest, parts: Iterable[pb.Part]) -> list
     return [replace(g.prompt_scores, usage=g.usage) for g in fold(request, parts) if g.prompt_scores is not None]
 
 
+def continuation_scores(items: Iterable[pb.ItemScores]) -> list[ContinuationScores]:
+    return [
+        ContinuationScores(
+            np.array(item.token_ids, np.int32),
+            np.array(item.logprobs, np.float32),
+            item.total_logprob,
+            item.greedy,
+            _usage(item.usage),
+        )
+        for item in sorted(items, key=lambda item: item.index)
+    ]
+
+
+def label_scores(items: Iterable[pb.ItemScores]) -> list[LabelScores]:
+    ordered = sorted(items, key=lambda item: item.index)
+    return [LabelScores(np.array(item.label_logprobs, np.float32), _usage(item.usage)) for item in ordered]
+
+
+def _usage(usage: pb.Usage) -> Usage:
+    return Usage(**{name: getattr(usage, name) for name in Usage.__annotations__})
+
+
 def _generation(request: pb.GenerateRequest, parts: list[pb.Part]) -> Generation:
     prompt: list[pb.Span] = []
     outputs: dict[int, list[pb.Output]] = defaultdict(list)
@@ -93,7 +151,7 @@ def _generation(request: pb.GenerateRequest, parts: list[pb.Part]) -> Generation
         elif part.HasField("output"):
             outputs[part.output.choice].append(part.output)
         elif part.HasField("usage"):
-            usage = Usage(**{name: getattr(part.usage, name) for name in Usage.__annotations__})
+            usage = _usage(part.usage)
     choices = []
     for index, pieces in sorted(outputs.items()):
         spans = [piece.span for piece in pieces]

@@ -2,29 +2,32 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
 from splitfill import _messages
 from splitfill.errors import SplitfillError
-from splitfill.options import Prompt, Sampling, ScoreOptions
-from splitfill.results import Generation, ModelInfo, Scores
+from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
+from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
 from splitfill.v1 import inference_pb2 as pb
 from splitfill.v1.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 
 
-class ScoreArguments(TypedDict, total=False):
+class PromptArguments(TypedDict, total=False):
     add_special_tokens: bool  # default: True
+    cache_salt: str  # only requests with the same salt share cached prefixes
+
+
+class ScoreArguments(PromptArguments, total=False):
     return_text: bool  # default: True if a prompt is text
 
 
-class GenerateArguments(TypedDict, total=False):
+class GenerateArguments(PromptArguments, total=False):
     prompt_scores: ScoreOptions | None
     output_scores: ScoreOptions | None
-    add_special_tokens: bool  # default: True
     skip_special_tokens: bool  # default: True
     return_text: bool  # default: True
 
@@ -62,8 +65,31 @@ class Client:
     ) -> Iterator[Generation]:
         """Yields what is new as it arrives. Closing the iterator cancels the request."""
         request = _generate_request([prompt], sampling, arguments)
-        for reply in self._replies(request):
-            yield _messages.fold(request, reply.parts)[0]
+        with _calling(self._stub.Generate(request, timeout=self._timeout), self._address) as replies:
+            for reply in replies:
+                yield _messages.fold(request, reply.parts)[0]
+
+    def score_continuations(
+        self, context: Prompt, continuations: Sequence[Prompt], **arguments: Unpack[PromptArguments]
+    ) -> list[ContinuationScores]:
+        """Scores each continuation after the context, which is computed once."""
+        request = _messages.items_request(context, continuations, **arguments)
+        return _messages.continuation_scores(self._all(self._stub.ScoreItems, request))
+
+    def score_labels(
+        self,
+        context: Prompt,
+        items: Sequence[Prompt],
+        label_ids: TokenIds | Sequence[TokenIds],
+        **arguments: Unpack[PromptArguments],
+    ) -> list[LabelScores]:
+        """Scores the labels, one list for all or one for each item, as the token after the context and the item."""
+        request = _messages.items_request(context, items, label_ids, **arguments)
+        return _messages.label_scores(self._all(self._stub.ScoreItems, request))
+
+    def flush_cache(self) -> None:
+        with _translated(self._address):
+            self._stub.FlushCache(pb.FlushCacheRequest(), timeout=self._timeout)
 
     def describe(self) -> ModelInfo:
         with _translated(self._address):
@@ -79,15 +105,11 @@ class Client:
         self.close()
 
     def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
-        return [part for reply in self._replies(request) for part in reply.parts]
+        return [part for reply in self._all(self._stub.Generate, request) for part in reply.parts]
 
-    def _replies(self, request: pb.GenerateRequest) -> Iterator[pb.Reply]:
-        call = self._stub.Generate(request, timeout=self._timeout)
-        try:
-            with _translated(self._address):
-                yield from call
-        finally:
-            call.cancel()
+    def _all(self, method: Any, request: object) -> list[Any]:
+        with _calling(method(request, timeout=self._timeout), self._address) as replies:
+            return list(replies)
 
 
 class AsyncClient:
@@ -124,9 +146,29 @@ class AsyncClient:
         self, prompt: Prompt, sampling: Sampling | None = None, **arguments: Unpack[GenerateArguments]
     ) -> AsyncIterator[Generation]:
         request = _generate_request([prompt], sampling, arguments)
-        with self._call(request) as replies:
+        with _calling(self._stub.Generate(request, timeout=self._timeout), self._address) as replies:
             async for reply in replies:
                 yield _messages.fold(request, reply.parts)[0]
+
+    async def score_continuations(
+        self, context: Prompt, continuations: Sequence[Prompt], **arguments: Unpack[PromptArguments]
+    ) -> list[ContinuationScores]:
+        request = _messages.items_request(context, continuations, **arguments)
+        return _messages.continuation_scores(await self._all(self._stub.ScoreItems, request))
+
+    async def score_labels(
+        self,
+        context: Prompt,
+        items: Sequence[Prompt],
+        label_ids: TokenIds | Sequence[TokenIds],
+        **arguments: Unpack[PromptArguments],
+    ) -> list[LabelScores]:
+        request = _messages.items_request(context, items, label_ids, **arguments)
+        return _messages.label_scores(await self._all(self._stub.ScoreItems, request))
+
+    async def flush_cache(self) -> None:
+        with _translated(self._address):
+            await self._stub.FlushCache(pb.FlushCacheRequest(), timeout=self._timeout)
 
     async def describe(self) -> ModelInfo:
         with _translated(self._address):
@@ -142,17 +184,11 @@ class AsyncClient:
         await self.close()
 
     async def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
-        with self._call(request) as replies:
-            return [part async for reply in replies for part in reply.parts]
+        return [part for reply in await self._all(self._stub.Generate, request) for part in reply.parts]
 
-    @contextmanager
-    def _call(self, request: pb.GenerateRequest) -> Iterator[AsyncIterator[pb.Reply]]:
-        call = self._stub.Generate(request, timeout=self._timeout)
-        try:
-            with _translated(self._address):
-                yield aiter(call)
-        finally:
-            call.cancel()
+    async def _all(self, method: Any, request: object) -> list[Any]:
+        with _calling(method(request, timeout=self._timeout), self._address) as replies:
+            return [reply async for reply in replies]
 
 
 def _score_request(
@@ -170,6 +206,15 @@ def _generate_request(
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:
     return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer)
+
+
+@contextmanager
+def _calling(call: Any, address: str) -> Iterator[Any]:
+    try:
+        with _translated(address):
+            yield call
+    finally:
+        call.cancel()
 
 
 @contextmanager

@@ -81,6 +81,32 @@ class Generation:
         return "".join(choice.text for choice in self.choices if choice.index == 0)
 
 
+@dataclass(frozen=True, eq=False)
+class ContinuationScores:
+    """The raw scores of a continuation's own tokens."""
+
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    total_logprob: float
+    # Whether every token is the most likely one.
+    greedy: bool
+    usage: Usage
+
+
+@dataclass(frozen=True, eq=False)
+class LabelScores:
+    """The raw score of each label as the token after an item."""
+
+    logprobs: NDArray[np.float32]
+    usage: Usage
+
+    @property
+    def probabilities(self) -> NDArray[np.float32]:
+        """Normalised over the labels."""
+        weights = np.exp(self.logprobs - self.logprobs.max())
+        return np.asarray(weights / weights.sum())
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     name: str

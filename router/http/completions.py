@@ -64,6 +64,7 @@ class CompletionRequest(BaseModel):
     stream_options: _StreamOptions = _StreamOptions()
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
+    cache_salt: str = ""
     best_of: int | None = None
     user: str | None = None
     # The fields of Sampling.
@@ -117,6 +118,7 @@ def _translate(body: CompletionRequest, model: ServedModel) -> pb.GenerateReques
         output_scores,
         add_special_tokens=body.add_special_tokens,
         skip_special_tokens=body.skip_special_tokens,
+        cache_salt=body.cache_salt,
     )
 
 

@@ -32,6 +32,12 @@ def build_app(calls: Calls) -> FastAPI:
     async def complete(request: Request) -> Response:
         return await completions.answer(calls, request)
 
+    @app.post("/flush_cache")  # SGLang's name
+    @app.post("/reset_prefix_cache")  # vLLM's
+    async def flush_cache() -> Response:
+        dispatcher.fleet.flush_cache()
+        return json_response({"status": "flushed"})
+
     @app.get("/v1/models")
     async def models() -> Response:
         card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitfill"}

@@ -45,6 +45,16 @@ class InferenceStub:
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=splitfill_dot_v1_dot_inference__pb2.Reply.FromString,
                 _registered_method=True)
+        self.ScoreItems = channel.unary_stream(
+                '/splitfill.v1.Inference/ScoreItems',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
+                _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/splitfill.v1.Inference/FlushCache',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.FlushCacheReply.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/splitfill.v1.Inference/Describe',
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.DescribeRequest.SerializeToString,
@@ -68,6 +78,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ScoreItems(self, request, context):
+        """Many items after one context. The context is computed once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushCache(self, request, context):
+        """Calls that start afterwards find nothing that was cached before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -86,6 +110,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=splitfill_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=splitfill_dot_v1_dot_inference__pb2.Reply.SerializeToString,
+            ),
+            'ScoreItems': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreItems,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.FlushCacheRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.FlushCacheReply.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -148,6 +182,60 @@ class Inference:
             '/splitfill.v1.Inference/Generate',
             splitfill_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             splitfill_dot_v1_dot_inference__pb2.Reply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreItems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitfill.v1.Inference/ScoreItems',
+            splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Inference/FlushCache',
+            splitfill_dot_v1_dot_inference__pb2.FlushCacheRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.FlushCacheReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class InferenceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Score: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.Reply]
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]
+    ScoreItems: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]
+    """Many items after one context. The context is computed once."""
+    FlushCache: _grpc.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]
+    """Calls that start afterwards find nothing that was cached before."""
     Describe: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DescribeRequest, _inference_pb2.ModelInfo]
 
 @_typing.type_check_only
@@ -48,6 +52,10 @@ class InferenceAsyncStub(InferenceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Score: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.Reply]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]  # type: ignore[assignment]
+    ScoreItems: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]  # type: ignore[assignment]
+    """Many items after one context. The context is computed once."""
+    FlushCache: _aio.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]  # type: ignore[assignment]
+    """Calls that start afterwards find nothing that was cached before."""
     Describe: _aio.UnaryUnaryMultiCallable[_inference_pb2.DescribeRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
@@ -66,6 +74,22 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.Reply], _abc.AsyncIterator[_inference_pb2.Reply]]: ...
+
+    @_abc_1.abstractmethod
+    def ScoreItems(
+        self,
+        request: _inference_pb2.ScoreItemsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ItemScores], _abc.AsyncIterator[_inference_pb2.ItemScores]]:
+        """Many items after one context. The context is computed once."""
+
+    @_abc_1.abstractmethod
+    def FlushCache(
+        self,
+        request: _inference_pb2.FlushCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.FlushCacheReply, _abc.Awaitable[_inference_pb2.FlushCacheReply]]:
+        """Calls that start afterwards find nothing that was cached before."""
 
     @_abc_1.abstractmethod
     def Describe(

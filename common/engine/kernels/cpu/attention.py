@@ -1,6 +1,6 @@
 """Paged attention on the CPU, as calls of torch's fused attention. Only visible slots are ever read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 
 import numpy as np
@@ -50,10 +50,11 @@ class _Slots:
         self._run = slice(int(slots[0]), int(slots[-1]) + 1) if consecutive else None
         self._slots = torch.from_numpy(slots)
 
-    def read(self, kv: Tensor) -> Sequence[Tensor]:
+    def read(self, kv: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each [1, kv_heads, length, dim]."""
         rows = kv[self._run] if self._run else kv.index_select(0, self._slots)
-        return rows.permute(1, 2, 0, 3).split(1)
+        keys, values = rows.permute(1, 2, 0, 3).split(1)
+        return keys, values
 
 
 class SingleQueries:
@@ -65,7 +66,7 @@ class SingleQueries:
     def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
         folded = queries.view(len(queries), kv.shape[2], -1, kv.shape[3]).split(1)
         outputs = [
-            F.scaled_dot_product_attention(query, *slots.read(kv), scale=scale)  # type: ignore[misc]
+            F.scaled_dot_product_attention(query, *slots.read(kv), scale=scale)
             for query, slots in zip(folded, self._slots, strict=True)
         ]
         return torch.cat(outputs).flatten(1)
