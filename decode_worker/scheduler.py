@@ -109,10 +109,16 @@ class DecodeScheduler:
                 self._start(holder, reservation)
 
     def plan(self) -> Step | None:
-        while sum(map(self._pages_needed, ready := self._ready())) > self._pages.free:
+        ready = self._ready()
+        while sum(map(self._pages_needed, ready)) > self._pages.free:
             if self._in_flight:  # it may free enough
                 return None
-            self.retract(max(self._holders.values(), key=lambda holder: holder.job.age_order).job.lease)
+            youngest = max(self._holders.values(), key=lambda holder: holder.job.age_order)
+            if len(self._holders) == 1 and not youngest.has_output:
+                ready.pop()  # retracted whole, it would come back just as large: its first choices go ahead
+            else:
+                self.retract(youngest.job.lease)
+                ready = self._ready()
         step = Step([arrival for arrival in self._arrivals if arrival.frame.lease in self._holders])
         self._arrivals = []
         if ready or step.arrivals:

@@ -1,0 +1,116 @@
+"""Each tuned CPU kernel against its plain twin."""
+
+import platform
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from common.engine.batch import SequenceRows, causal
+from common.engine.kernels.cpu import compiler, cpu_kernels
+from common.engine.kernels.cpu.native import NativeKernels
+from common.engine.kernels.cpu.portable import PortableKernels
+from common.engine.kernels.plain import Kernels, Norm
+
+PLAIN = Kernels(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="module", params=["portable", "native", "native, baseline instructions"])
+def make_kernels(request, tmp_path_factory):
+    if request.param == "portable":
+        return PortableKernels
+    if not shutil.which("gcc"):
+        pytest.skip("the native kernels need gcc")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", "gcc")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        if "baseline" in request.param and platform.machine() == "x86_64":
+            patch.setattr(compiler, "_FLAGS", [*compiler._FLAGS, "-march=x86-64-v3"])
+        library = compiler.native_library.__wrapped__()
+    assert library
+    return lambda few_rows: NativeKernels(few_rows, library)
+
+
+@pytest.fixture
+def kernels(make_kernels):
+    torch.manual_seed(0)
+    return make_kernels(False)
+
+
+def close(got, expected):
+    torch.testing.assert_close(got, expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [(333, 64), (16, 32), (70, 1536), (48, 50)])
+def test_linear_has_the_accuracy_of_float32(make_kernels, few_rows, dtype, outputs, inputs):
+    torch.manual_seed(0)
+    weight, bias = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype), torch.randn(outputs)
+    linear = make_kernels(few_rows).linear(weight, bias)
+    for rows in (1, 3, 4, 5, 16, 17, 33, 300):
+        x = torch.randn(rows, inputs)
+        exact = x.double() @ weight.double().T + bias
+        assert (linear(x) - exact).abs().max() < 1e-5
+        x[0] = torch.nan
+        assert linear(x)[0].isnan().all() and linear(x)[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 700])
+def test_norm_and_gate(kernels, rows):
+    residual, delta, norm = torch.randn(rows, 72), torch.randn(rows, 72), Norm(torch.randn(72), 1e-5)
+    for added in (delta, None):
+        ours, theirs = residual.clone(), residual.clone()
+        close(kernels.add_norm(ours, added, norm), PLAIN.add_norm(theirs, added, norm))
+        close(ours, theirs)
+    gate_up = torch.randn(rows, 140) * 4
+    gate_up[0, :4] = torch.tensor([-200.0, 200.0, -88.0, 0.0])
+    close(kernels.gate(gate_up.clone()), PLAIN.gate(gate_up))
+
+
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_rotate_and_store(kernels, with_norm):
+    qkv, rotation = torch.randn(5, 10 * 24), torch.polar(torch.ones(1), torch.randn(5, 1, 12))
+    norm, slots = Norm(torch.randn(8, 24), 1e-6) if with_norm else None, torch.tensor([7, 0, 3, 4, 9])
+    ours, theirs = (torch.zeros(10, 3, 2, 24)[:, :2] for _ in range(2))
+    queries = kernels.rotate_and_store(qkv.clone(), rotation, norm, ours, slots)
+    close(queries, PLAIN.rotate_and_store(qkv, rotation, norm, theirs, slots))
+    close(ours, theirs)
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+def test_attention_reads_no_slot_that_it_should_not(kernels, window):
+    queries = [range(9), range(50, 51), range(1), range(0), range(3, 900, 3), range(20, 23), range(77, 78)]
+    free = np.random.default_rng(0).permutation(80).tolist()
+    kv, sequences = torch.full((80 * 16, 2, 2, 24), torch.nan), []
+    for positions in queries:
+        length = positions[-1] + 1 if positions else 5
+        sequences.append(SequenceRows(positions, length, [free.pop() for _ in range(-(-length // 16))]))
+        kv[[sequences[-1].pages[at // 16] * 16 + at % 16 for at in range(length)]] = torch.randn(length, 2, 2, 24)
+    visibility, rows = causal(sequences, 16, window), torch.randn(sum(map(len, queries)), 8, 24)[:, :6]
+    attend = kernels.plan_attention(visibility)
+    for _ in range(2):  # a plan serves every layer
+        close(attend(rows, kv, 0.3), PLAIN.plan_attention(visibility)(rows, kv, 0.3))
+
+
+def test_summary_with_ties_and_impossible_tokens(kernels):
+    logits, targets = torch.randint(-3, 4, (9, 70_001)).float(), torch.randint(70_001, (9,))
+    logits[1, ::2] = -torch.inf
+    for ours, theirs in zip(*(each.summarise(logits, targets, True, True) for each in (kernels, PLAIN)), strict=True):
+        close(ours, theirs)
+    close(kernels.sort_descending(logits), PLAIN.sort_descending(logits))
+
+
+def test_without_a_compiler_torch_operators_serve(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("common.engine.kernels.cpu.native_library", compiler.native_library.__wrapped__)
+    assert type(cpu_kernels(True)) is PortableKernels
+    assert "Install gcc" in caplog.text
+
+
+def test_without_the_private_operators_a_public_one_serves(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    monkeypatch.setattr(torch.ops, "quantized", None)
+    weight, x = torch.randn(8, 32).bfloat16(), torch.randn(3, 32)
+    close(PortableKernels(True).linear(weight)(x), x @ weight.float().T)

@@ -1,0 +1,168 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
+from common.messages import Cancel, Event, Fragment, KvFrame, Outcome
+from common.pages import PageAllocator
+from common.records import TOKENS_ONLY, Columns, bare
+from decode_worker.reservation import ModelTraits
+from decode_worker.scheduler import DecodeScheduler
+
+STEADY, BLOCKS = ModelTraits(1, 4), ModelTraits(1, 4, prefill_tokens=0, block_tokens=4)
+PROMPT_COLUMNS = Columns(logprob=True, top_k=2, named=3)
+
+
+def output(job, choice, start, tokens):
+    return Fragment(job.lease, choice, range(start, start + len(tokens)), TOKENS_ONLY, bare(np.array(tokens, np.int32)))
+
+
+class Worker:
+    def __init__(self, pages=100, traits=STEADY):
+        self.pages, self.traits, self.sent, self._clock = PageAllocator(pages, 4), traits, [], 0
+        self.scheduler = DecodeScheduler(self.pages, traits, lambda _, item: self.sent.append(item), lambda _: False)
+
+    def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None):
+        self._clock += 1
+        tokens, scoring = np.arange(length, dtype=np.int32), Scoring(PROMPT_COLUMNS)
+        arrival_s = self._clock if arrival_s is None else arrival_s
+        job = Job(Lease(name, 0), tokens, length, tuple(range(n)), Sampling(max_tokens), scoring, arrival_s=arrival_s)
+        self.scheduler.add(job)
+        self.step()
+        return job
+
+    def fill(self, job):
+        length = job.prompt_length
+        records = np.ones(length - 1, PROMPT_COLUMNS.dtype)
+        records["token_ids"], records["top_logprobs"], records["named_logprobs"] = job.tokens[1:], -2, -3
+        self.scheduler.receive(Fragment(job.lease, PROMPT, range(1, length), PROMPT_COLUMNS, records))
+        for choice in job.choices:
+            self.scheduler.receive(output(job, choice, length, [7] * self.traits.prefill_tokens))
+        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(length, np.int32)))
+        return job
+
+    def record(self, step, count=1):
+        results = [output(each.job, each.choice, each.positions.stop, [7] * count) for each in step.continuations]
+        self.scheduler.record(step, results)
+
+    def step(self, count=1):
+        if step := self.scheduler.plan():
+            self.record(step, count)
+        return step
+
+    def events(self, outcome):
+        return [item.lease.request for item in self.sent if isinstance(item, Event) and item.outcome is outcome]
+
+    def fragments(self, name):
+        return [item for item in self.sent if isinstance(item, Fragment) and item.lease.request == name]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_scores_without_a_token_arrive_with_the_first_output(overlap):
+    worker = Worker(traits=BLOCKS)
+    worker.fill(worker.add("a"))
+    for count in (0, 0, 4):
+        assert not worker.fragments("a")
+        step = worker.scheduler.plan()
+        assert not overlap or worker.scheduler.plan() is None  # what that step yields is not known
+        worker.record(step, count)
+    scores, first = worker.fragments("a")
+    assert (scores.choice, scores.positions, first.positions) == (PROMPT, range(6), range(6, 10))
+    assert (scores.records["top_logprobs"][1:] == -2).all() and (scores.records["named_logprobs"][1:] == -3).all()
+
+
+@pytest.mark.parametrize("how", ["aborted", "retracted", "router lost"])
+def test_an_attempt_that_ends_before_its_first_output_leaves_no_scores(how):
+    worker = Worker(traits=BLOCKS)
+    job = worker.fill(worker.add("a"))
+    step = worker.scheduler.plan()
+    {
+        "aborted": lambda: worker.scheduler.cancel(Cancel(job.lease)),
+        "retracted": lambda: worker.scheduler.retract(job.lease),
+        "router lost": lambda: worker.scheduler.drop_owner(job.owner),
+    }[how]()
+    assert worker.pages.used, "the step in flight still names them"
+    worker.record(step, 4)
+    assert not worker.fragments("a") and not worker.pages.used
+    # Nor does a stale attempt's shipment fill the next one.
+    worker.scheduler.add(replace(job, lease=Lease("a", 1)))
+    worker.step()
+    worker.fill(job)
+    assert worker.step() is None and worker.events(Outcome.FILLED) == ["a"]
+
+
+@pytest.mark.parametrize("skipped", range(3))
+@pytest.mark.parametrize("how", ["retracted", "aborted", "finished"])
+def test_a_choice_that_leaves_mid_step_shifts_no_other(skipped, how):
+    worker = Worker()
+    jobs = [worker.add(str(number), length=3 + number) for number in range(3)]
+    jobs = [worker.fill(job) for job in jobs]
+    first, second = worker.scheduler.plan(), worker.scheduler.plan()
+    if how == "retracted":
+        worker.scheduler.retract(jobs[skipped].lease)
+    else:
+        worker.scheduler.cancel(Cancel(jobs[skipped].lease, 0 if how == "finished" else None))
+    for step in (first, second):
+        rows = enumerate(step.continuations)
+        worker.scheduler.record(step, [output(each.job, 0, each.positions.stop, [100 + row]) for row, each in rows])
+    for number in range(3):
+        tokens = [int(fragment.records["token_ids"][0]) for fragment in worker.fragments(str(number))[1:]]
+        assert tokens == ([7] if number == skipped else [7, 100 + number, 100 + number])
+
+
+def test_admission_counts_the_prompt_and_not_max_tokens():
+    worker = Worker(pages=12)
+    for name in "abcde":
+        worker.add(name, length=8, max_tokens=40)
+    assert worker.events(Outcome.RESERVED) == list("abcd")
+
+
+def test_the_youngest_is_retracted_first_even_if_it_is_only_reserved():
+    worker = Worker(pages=9)
+    jobs = [worker.add(name, length=8, max_tokens=28, arrival_s=age) for name, age in [("b", 2), ("a", 1), ("c", 3)]]
+    for job in jobs[:2]:
+        worker.fill(job)
+    while worker.step():
+        pass
+    assert worker.events(Outcome.RETRACTED) == ["c", "b"] and worker.events(Outcome.DONE) == ["a"]
+
+
+def test_what_can_never_fit_is_refused_at_once():
+    worker = Worker(pages=4)
+    worker.add("a", length=6, max_tokens=12)
+    assert worker.events(Outcome.FAILED) == ["a"] and "--kv-tokens" in worker.sent[0].message
+
+
+def test_choices_share_the_prompt_and_copy_only_its_last_page():
+    worker = Worker()
+    worker.fill(worker.add("a", length=41, n=4))
+    step = worker.step()
+    assert len(step.arrivals) == 1 and len(step.copies) == 3 and worker.pages.used == 11 + 3
+
+
+def test_more_choices_than_pages_still_get_on():
+    worker = Worker(pages=2, traits=BLOCKS)
+    worker.fill(worker.add("a", length=1, max_tokens=2, n=5))
+    assert len(worker.step(4).continuations) == 1 and worker.fragments("a")
+
+
+def test_a_late_frame_never_lands_in_reused_pages():
+    worker = Worker(pages=2)
+    aborted = worker.add("aborted", max_tokens=2)
+    worker.scheduler.receive(KvFrame(aborted.lease, range(3), range(1), np.zeros(3, np.int32)))
+    worker.scheduler.cancel(Cancel(aborted.lease))
+    worker.scheduler.add(replace(aborted, lease=Lease("next", 0)))
+    assert worker.step() is None
+    worker.fill(aborted)
+    assert worker.step() is None and worker.events(Outcome.RESERVED) == ["aborted", "next"]
+
+
+def test_a_malformed_frame_fails_its_own_request_only():
+    worker = Worker()
+    bad, good = worker.add("bad"), worker.add("good")
+    worker.scheduler.receive(KvFrame(bad.lease, range(6), range(1), np.zeros(5, np.int32)))
+    worker.fill(good)
+    while worker.step():
+        pass
+    assert (worker.events(Outcome.FAILED), worker.events(Outcome.DONE), worker.pages.used) == (["bad"], ["good"], 0)

@@ -1,0 +1,115 @@
+"""Random requests, read through the production reader and checked against a slow, obvious twin."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
+from common.records import Columns
+from router.reading import Reader, Span
+from router.request import Request
+from router.text import OutputText
+from tests.simulation import model
+
+LONGEST = 48
+_LETTERS = SimpleNamespace(token_bytes=[bytes([ord("a") + token]) for token in range(model.VOCABULARY)], special=set())
+_COLUMNS = [Columns(), Columns(True), Columns(True, rank=True, top_k=2), Columns(True, entropy=True, named=1)]
+
+
+def _scoring(random, start, stop):
+    columns = random.choice(_COLUMNS)
+    named = np.zeros((1, columns.named), np.int32)
+    return Scoring(columns, random.choice([start, random.randint(start, stop)]), named_ids=named)
+
+
+def random_job(random, number, earlier, special_token=None):
+    """Many prompts branch off an earlier one, at any offset."""
+    stem = random.choice(earlier).job.tokens.tolist() if earlier and random.random() < 0.6 else []
+    stem = [token for token in stem[: random.choice([random.randint(0, 30), 30])] if token < model.VOCABULARY]
+    fresh = random.choice([0, 1, 2, random.randint(1, 30)])
+    tokens = (stem + [random.randrange(model.VOCABULARY) for _ in range(fresh)])[:30] or [0]
+    max_tokens = random.choice([0, 0, 1, 2, random.randint(3, LONGEST - 32)])
+    if special_token:
+        tokens.insert(random.randrange(len(tokens)), special_token)
+        max_tokens = max(max_tokens, 1)
+    stop_ids = frozenset(random.choice([[], [model.EOS]]))
+    return Job(
+        Lease(f"request-{number:03}", 0),
+        np.array(tokens, np.int32),
+        len(tokens),
+        tuple(range(random.choice([1, 1, 2, 5]))) if max_tokens else (),
+        Sampling(max_tokens, random.randint(0, max_tokens // 2), stop_ids, seed=random.randrange(100)),
+        _scoring(random, 0, len(tokens)),
+        _scoring(random, len(tokens), len(tokens)),
+        arrival_s=number,
+        cache_salt=random.choice(["", "", "", "tenant"]),
+    )
+
+
+class Client:
+    def __init__(self, job, stop, dispatcher):
+        self.job, self.stop, self.dispatcher = job, stop, dispatcher
+        self.request = Request(job, self._on_change)
+        new_text = (lambda: OutputText(_LETTERS, [stop], False)) if stop else None
+        self.reader = Reader(self.request, len(job.choices), None, new_text, dispatcher.stop_choice)
+        self.parts, self.unread, self.gone = [], False, False
+
+    def _on_change(self, _):
+        self.unread = not self.gone
+
+    def read(self):
+        assert not self.reader.done, "a request went on after its end"
+        self.unread = False
+        self.parts += self.reader.read()
+        if self.reader.done or self.request.error:
+            self.leave()
+
+    def leave(self):
+        self.gone, self.unread = True, False
+        self.dispatcher.remove(self.request)
+
+    def check(self):
+        """Whatever was read is right and in order. A request that ended well has all of it."""
+        job, done = self.job, self.reader.done
+        spans = [part for part in self.parts if isinstance(part, Span)]
+        tokens, values = job.tokens.tolist(), model.digests(job.tokens)
+        prompt = [(token,) for token in tokens]
+        for position in job.scored_prompt:
+            record = model.records(job.prompt_scoring.columns, [(values[position - 1], tokens[position])])
+            prompt[position] = record.tobytes() if position else "null"
+        self._compare([span for span in spans if span.choice == PROMPT], prompt, 0)
+        output_tokens = 0
+        for choice in job.choices:
+            rows, reason = self._expected_output(tokens, values, choice)
+            own = [span for span in spans if span.choice == choice]
+            columns = job.output_scoring.columns
+            expected = [model.records(columns, [row]).tobytes() if columns.logprob else (row[1],) for row in rows]
+            self._compare(own, expected, len(tokens))
+            reasons = [span.finish_reason for span in own if span.finish_reason]
+            assert reasons == [reason] or (not done and not reasons)
+            output_tokens += len(rows)
+        usages = [part for part in self.parts if not isinstance(part, Span)]
+        assert len(usages) == done, "a request must end exactly once"
+        if done:
+            assert usages[0] is self.parts[-1] and usages[0].output_tokens == output_tokens
+            assert usages[0].cached_tokens <= len(tokens)
+
+    def _expected_output(self, tokens, values, choice):
+        sampling, text = self.job.sampling, ""
+        rows = model.continue_from(tokens, values, sampling, choice, sampling.max_tokens)
+        for count, (_, token) in enumerate(rows, 1):
+            text += _LETTERS.token_bytes[token].decode()
+            if count > sampling.min_tokens and (token in sampling.stop_ids or (self.stop and text.endswith(self.stop))):
+                return rows[:count], "stop"
+        return rows, "length"
+
+    def _compare(self, spans, expected, start):
+        got = []
+        for span in spans:
+            assert span.start == start + len(got), "every position must come once, in order"
+            for record in span.records:
+                if len(record) == 1:
+                    got.append((int(record["token_ids"]),))
+                else:
+                    got.append("null" if np.isnan(record["logprobs"]) else record.tobytes())
+        assert got == (expected if self.reader.done else expected[: len(got)]), f"{self.request.id} got wrong results"

@@ -1,0 +1,176 @@
+"""The production schedulers around the fake model. A step runs some time after its launch, and is read later still."""
+
+from collections import deque
+
+import numpy as np
+
+from common import wire
+from common.jobs import Job
+from common.messages import Cancel, Fragment, Identity, KvFrame, not_finite
+from common.pages import PageAllocator, Shard
+from decode_worker.reservation import ModelTraits
+from decode_worker.scheduler import DecodeScheduler
+from decode_worker.step import PENDING
+from prefill_worker.plan import PlanCodec
+from prefill_worker.prompt import StepLimits
+from prefill_worker.runner import readouts_of
+from prefill_worker.scheduler import PrefillScheduler
+from tests.simulation import model
+
+GARBAGE = -1
+
+
+class ProcessDiedError(Exception):
+    pass
+
+
+class Pool(PageAllocator):
+    """Pages with contents. Freeing one wipes it, so any later use shows."""
+
+    def __init__(self, total, page_tokens):
+        super().__init__(total, page_tokens)
+        self.contents = [[GARBAGE] * page_tokens for _ in range(total)]
+
+    def release(self, pages):
+        pages = list(pages)
+        super().release(pages)
+        for page in pages:
+            if not self.references(page):
+                self.contents[page] = [GARBAGE] * self.page_tokens
+
+    def read(self, pages, stop):
+        values = [value for page in pages for value in self.contents[page]][:stop]
+        assert len(values) == stop and GARBAGE not in values, "a step read KV that is not there"
+        return values
+
+    def write(self, pages, position, value):
+        page = pages[position // self.page_tokens]
+        assert self.references(page), "a step wrote to a free page"
+        self.contents[page][position % self.page_tokens] = value
+
+    def extend(self, pages, start, tokens):
+        values = self.read(pages, start)
+        for position, token in enumerate(tokens, start):
+            values.append(model.kv(sum(values), int(token), position))
+            self.write(pages, position, values[-1])
+        return values
+
+    def copy(self, copies):
+        for source, target in copies:
+            assert self.references(source) and self.references(target), "a step copied a free page"
+            self.contents[target] = list(self.contents[source])
+
+
+class Worker:
+    def __init__(self, world, address, pool, weights):
+        self.world, self.address, self.pool = world, address, pool
+        self.identity = Identity({"weights": weights}, pool.total, pool.page_tokens, world.traits.prefill_tokens)
+        self.streams = {}  # by owner
+        self.launched, self.finished = deque(), deque()
+        self.congested_owners = set()
+
+    def emit(self, job, item):
+        if stream := self.streams.get(job.owner):
+            stream.report(item)
+
+    def congested(self, job):
+        return job.owner in self.congested_owners
+
+    def obey(self, command, owner):
+        if isinstance(command, Job):
+            self.scheduler.add(wire.read_job(wire.write_job(command), owner))
+        elif isinstance(command, Cancel):
+            self.scheduler.cancel(command)
+        else:
+            self.scheduler.flush_cache()
+
+    def launch(self):
+        if len(self.launched) + len(self.finished) < self.world.depth and (step := self.scheduler.plan()):
+            self.launched.append(step)
+            return True
+        return False
+
+    def run(self):
+        step = self.launched.popleft()
+        self.finished.append((step, self.execute(step)))
+
+    def collect(self):
+        self.scheduler.record(*self.finished.popleft())
+
+
+class PrefillGroup(Worker):
+    def __init__(self, world, address, weights):
+        random = world.random
+        self.ranks = random.choice([1, 2, 3, 8])
+        page_tokens = self.ranks * random.choice([1, 2, 4])
+        super().__init__(world, address, Pool(-(-world.pool_tokens // page_tokens), page_tokens), weights)
+        rows = random.choice([1, 3, 8, 20, 100])
+        limits = StepLimits(rows, random.choice([None, 50]), chunked=random.random() < 0.8)
+        self.scheduler = PrefillScheduler(self.pool, limits, self.emit, self.congested, world.caching)
+        self.codecs = PlanCodec(), PlanCodec()
+
+    def execute(self, plan):
+        plan, faults = self.codecs[1].read(self.codecs[0].write(plan)), []
+        self.pool.copy(plan.copies)
+        for job, start, stop, pages, cached in plan.chunks:
+            tokens = job.tokens[:stop].tolist()
+            if model.DEADLY_TOKEN in tokens:
+                raise ProcessDiedError
+            if cached:
+                assert model.NAN_TOKEN not in tokens, "a NaN entered the cache"
+            values = self.pool.read(pages, stop) if cached else self.pool.extend(pages, start, tokens[start:])
+            self.world.counts["cached rows" if cached else "computed rows"] += stop - start
+            if model.NAN_TOKEN in tokens:
+                faults.append(not_finite(job.lease, stop))
+                continue
+            for rank in range(self.ranks):
+                for item in self._share(job, Shard(rank, self.ranks).own(start, stop), values):
+                    self.world.ship(self, job.destination, item)
+        return faults
+
+    def _share(self, job, own, values):
+        for readout in readouts_of(job, own, own):
+            if not readout.draws:
+                rows = [(values[row], int(job.tokens[row + 1])) for row in readout.rows]
+            elif self.world.traits.prefill_tokens:
+                rows = model.continue_from(job.tokens, values, job.sampling, readout.choice, 1)
+            else:
+                continue
+            columns = readout.scoring.columns
+            yield Fragment(job.lease, readout.choice, readout.positions, columns, model.records(columns, rows))
+        if job.ships_kv:  # a rank without rows ships an empty frame
+            for layer in range(model.LAYERS):
+                yield KvFrame(job.lease, own, range(layer, layer + 1), np.array([values[at] for at in own], np.int32))
+
+
+class DecodeWorker(Worker):
+    def __init__(self, world, address, weights):
+        page_tokens = world.random.choice([1, 3, 4, 16])
+        tokens = world.pool_tokens + (world.traits.block_tokens or 0)
+        super().__init__(world, address, Pool(-(-tokens // page_tokens), page_tokens), weights)
+        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested)
+        self.drawn = {}
+
+    def execute(self, step):
+        for frame, pages in step.arrivals:
+            for position, value in zip(frame.positions, frame.data.tolist(), strict=True):
+                self.pool.write(pages, position, value)
+        self.pool.copy(step.copies)
+        fragments, drawn, block = [], {}, self.world.traits.block_tokens
+        for job, choice, positions, log, pages in step.continuations:
+            tokens = [self.drawn[job.lease, choice] if token == PENDING else token for token in log[: positions.stop]]
+            values = self.pool.extend(pages, positions.start, tokens[positions.start :])
+            count = 1 if block is None else self.world.random.choice([0, 0, block])
+            rows = model.continue_from(tokens, values, job.sampling, choice, count)
+            self.world.counts["steps without a token"] += not rows
+            if rows:
+                drawn[job.lease, choice] = rows[-1][1]
+            columns, produced = job.output_scoring.columns, range(positions.stop, positions.stop + count)
+            fragments.append(Fragment(job.lease, choice, produced, columns, model.records(columns, rows)))
+        self.drawn = drawn if step.continuations else self.drawn
+        self.world.random.shuffle(fragments)
+        return fragments
+
+
+def traits(blocks):
+    return ModelTraits(model.LAYERS, 4, prefill_tokens=0, block_tokens=3) if blocks else ModelTraits(model.LAYERS, 4)
