@@ -1,0 +1,127 @@
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+import splitfill
+from common.engine.engine import Engine
+from splitfill import Client, Sampling, Settings, StartupError
+from splitfill.cli import app
+from splitfill.settings import Assignment
+from tests.support.clusters import wait_until
+
+CHECKOUT = str(Path(splitfill.__file__).parent.parent)
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def serve(model, cwd, *flags):
+    """Gives the launcher, its children and the gRPC address. When the block ends, none of them may be left."""
+    command = [sys.executable, "-m", "splitfill", "serve", model, "--port=0", "--grpc-port=0", "--device=cpu", *flags]
+    environment = os.environ | {"PYTHONPATH": CHECKOUT}
+    with subprocess.Popen(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            address = re.search(r"gRPC (\S+)", launcher.stdout.readline())[1]
+            children = psutil.Process(launcher.pid).children(recursive=True)
+            yield launcher, children, address
+            launcher.wait(60)
+            wait_until(lambda: not any(map(alive, children)))
+        finally:
+            launcher.kill()
+
+
+def test_a_killed_launcher_leaves_nothing_behind_and_listened_on_loopback_only(tiny, tmp_path):
+    # The caller's own modules must not shadow the services'.
+    (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")
+    (tmp_path / "router").mkdir()
+    (tmp_path / "router" / "__init__.py").write_text("raise SystemExit('the wrong router')")
+    with serve(tiny("gpt2"), tmp_path, "--cp=2", "--served-model-name=tiny") as (launcher, children, address):
+        with Client(address) as client:
+            assert client.describe().name == "tiny" and len(children) == 4
+            assert len(client.generate("hello", Sampling(max_tokens=4, ignore_eos=True)).choices[0].token_ids) == 4
+        listeners = [each for child in children for each in child.net_connections() if each.status == "LISTEN"]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in listeners} == {"127.0.0.1"}
+        children[-1].suspend()  # so that it cannot notice by itself
+        launcher.kill()
+
+
+def test_sigterm_lets_a_stream_finish(tiny, tmp_path):
+    with serve(tiny("gpt2"), tmp_path) as (launcher, _, address), Client(address) as client:
+        stream = client.stream([1], Sampling(max_tokens=1000, ignore_eos=True))
+        next(stream)
+        launcher.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.output_tokens == 1000
+    assert launcher.returncode == 0
+
+
+def refusal(*arguments):
+    before = set(psutil.Process().children())
+    result = CliRunner().invoke(app, ["serve", "--port=0", "--grpc-port=0", *map(str, arguments)])
+    assert result.exit_code == 1 and set(psutil.Process().children()) <= before
+    return result.output
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert re.search(rf"port {port}: Address already in use.*another {flag}", refusal(tiny("gpt2"), flag, port))
+
+
+def test_settings_that_cannot_work(tiny, tmp_path):
+    assert "--cp is 9; it must be at most 8" in refusal(tiny("gpt2"), "--cp=9")
+    assert "Raise --kv-tokens or lower --max-model-len" in refusal(tiny("gpt2"), "--kv-tokens=64", "--max-model-len=99")
+    assert "Raise --kv-tokens" in refusal(tiny("gpt2"), "--kv-tokens=3", "--decode=0", "--device=cpu")
+    assert "Found no config.json" in refusal(tmp_path / "nowhere", "--decode=0")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "complaint"),
+    [
+        ({"model_type": "bert"}, {}, "'bert' model.*does not implement.*llama"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"bits": 4}}, {}, "quantised"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, {}, "'spiral'; supported are"),
+        ({"intermediate_size": 97}, {}, r"has shape \(96, 64\), but config.json implies \(97, 64\)"),
+        ({"num_hidden_layers": 3}, {}, "no tensor layers.2"),
+        ({"vocab_size": None}, {}, "no usable vocab_size"),
+        ({}, {"max_model_len": 2000}, "takes at most 1024"),
+        ({}, {"dtype": "bfloat16"}, "the CPU computes in float32"),
+        ({}, {"kv_tokens": 10**13}, "Lower --kv-tokens"),
+    ],
+)
+def test_a_model_that_cannot_be_served(tiny, tmp_path, config, flags, complaint):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | config))
+    with pytest.raises(StartupError, match=complaint):
+        Engine(Assignment(Settings(str(model), device="cpu", **flags), ""), decodes=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "keep_bytes", "complaint"),
+    [
+        ("model.safetensors", None, "--random-weights"),
+        ("model.safetensors", 5000, "not a whole safetensors file"),
+        ("config.json", 50, "cannot be read as JSON"),
+    ],
+)
+def test_a_damaged_checkpoint(tiny, tmp_path, name, keep_bytes, complaint):
+    file = shutil.copytree(tiny("llama"), tmp_path / "model") / name
+    os.truncate(file, keep_bytes) if keep_bytes else file.unlink()
+    with pytest.raises(StartupError, match=complaint):
+        Engine(Assignment(Settings(str(file.parent), device="cpu"), ""), decodes=True)
