@@ -1,4 +1,4 @@
-"""Builds native.c for this processor, once, with the system's C compiler."""
+"""Builds the C kernels for this processor, once, with the system's C compiler."""
 
 import ctypes
 import hashlib
@@ -10,7 +10,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-_SOURCE = Path(__file__).with_name("native.c")
+_SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 # -fopenmp links to the OpenMP runtime that torch has loaded, so both use one team of threads.
 _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
 if platform.machine() == "x86_64":
@@ -23,6 +23,7 @@ _SIGNATURES = {
     "add_norm": "ppppllf",
     "gate": "ppll",
     "rotate_and_store": "pppppplllllf",
+    "attend_sequence": "pppppplllllf",
     "attend_each": "pppppplllllf",
 }
 _TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
@@ -48,7 +49,7 @@ def native_library() -> ctypes.CDLL | None:
 def _load(command: list[str]) -> ctypes.CDLL:
     # The predefined macros name the compiler and every instruction set that it will use.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-    key = hashlib.sha256(repr([command, sorted(macros.splitlines()), _SOURCE.read_bytes()]).encode())
+    key = hashlib.sha256(repr([command, sorted(macros.splitlines()), *map(Path.read_bytes, _SOURCES)]).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "splitfill"
     cached = folder / f"native-{key.hexdigest()[:16]}.so"
     if cached.is_file():
@@ -60,7 +61,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
         workspace = tempfile.TemporaryDirectory()
     with workspace as name:
         built = Path(name) / cached.name
-        _run([*command, str(_SOURCE), "-o", str(built)])
+        _run([*command, *(str(source) for source in _SOURCES if source.suffix == ".c"), "-o", str(built)])
         library = ctypes.CDLL(str(built))
         if built.parent.parent == folder:
             built.replace(cached)  # atomic, since all workers start at once

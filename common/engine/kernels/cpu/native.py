@@ -1,4 +1,4 @@
-"""The kernels of native.c, on tensors. Whatever they get must be contiguous, the pool's slots apart."""
+"""The kernels in c/, on tensors. Whatever they get must be contiguous, the pool's slots apart."""
 
 import ctypes
 import mmap
@@ -8,15 +8,14 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.cpu.attention import CpuAttention
+from common.engine.kernels.cpu.attention import CpuAttention, Indexes
 from common.engine.kernels.cpu.portable import PortableKernels
 from common.engine.kernels.plain import Attention, Linear, Norm
 
-# As in native.c.
+# As in linear.c.
 _PANEL, _DEPTH, _TILE_ROWS, _ROW_BLOCK = 16, 32, 16, 4
 
 
@@ -71,13 +70,13 @@ class NativeKernels(PortableKernels):
         return out
 
     def plan_attention(self, visibility: Visibility) -> Attention:
-        return CpuAttention(visibility, partial(_EachQuery, self._library))
+        return CpuAttention(visibility, partial(_EachQuery, self._library), partial(_Sequence, self._library))
 
 
 class _EachQuery:
-    """Sequences with one query each, read in place."""
+    """Sequences with one query each."""
 
-    def __init__(self, library: ctypes.CDLL, slots: list[NDArray[np.int64]]) -> None:
+    def __init__(self, library: ctypes.CDLL, slots: list[Indexes]) -> None:
         self._attend = library.attend_each
         self._slots = torch.from_numpy(np.concatenate(slots))
         self._starts = torch.from_numpy(np.cumsum([0, *map(len, slots)]))
@@ -86,6 +85,19 @@ class _EachQuery:
         queries, (rows, heads, dim) = queries.contiguous(), queries.shape
         scores, out = torch.empty(self._slots.shape[0], heads), torch.empty(rows, heads * dim)
         pointers = [tensor.data_ptr() for tensor in (queries, kv, self._slots, self._starts, scores, out)]
+        self._attend(*pointers, rows, heads, kv.shape[2], dim, kv.stride(0), scale)
+        return out
+
+
+class _Sequence:
+    def __init__(self, library: ctypes.CDLL, slots: Indexes, first_keys: Indexes, key_stops: Indexes) -> None:
+        self._attend = library.attend_sequence
+        self._indexes = [torch.from_numpy(indexes) for indexes in (slots, first_keys, key_stops)]
+
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        queries, (rows, heads, dim) = queries.contiguous(), queries.shape
+        out = torch.empty(rows, heads * dim)
+        pointers = [tensor.data_ptr() for tensor in (queries, kv, *self._indexes, out)]
         self._attend(*pointers, rows, heads, kv.shape[2], dim, kv.stride(0), scale)
         return out
 

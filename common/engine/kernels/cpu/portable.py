@@ -6,12 +6,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.cpu.attention import CpuAttention, SingleQueries
+from common.engine.kernels.cpu.attention import CpuAttention
 from common.engine.kernels.cpu.linear import half_weights, packed_weights
+from common.engine.kernels.cpu.portable_attention import SequenceQueries, SingleQueries
 from common.engine.kernels.plain import Attention, Kernels, Linear, Norm, RowSummary, group_peaks
 
 # Logits are reduced in runs of rows that stay in a core's cache.
 _CACHE_BYTES = 1 << 20
+# The head fills its tile this many ids and rows at a time.
+_SLAB, _SLAB_ROWS = 4096, 192
 
 
 class PortableKernels(Kernels):
@@ -25,7 +28,20 @@ class PortableKernels(Kernels):
         return tuned or packed_weights(weight, bias) or super().linear(weight, bias)
 
     def head(self, weight: Tensor) -> Linear:
-        return self.linear(weight)
+        """Each call overwrites one buffer. A fresh tile each time would leave holes that outgrow the budget."""
+        vocab_size = len(weight)
+        slabs = [(slice(at, at + _SLAB), self.linear(weight[at : at + _SLAB])) for at in range(0, vocab_size, _SLAB)]
+        tile = torch.empty(max(1, self.head_budget_bytes * 3 // 4 // (4 * vocab_size)), vocab_size)
+
+        def project(hidden: Tensor) -> Tensor:
+            logits = tile[: len(hidden)]
+            for first in range(0, len(hidden), _SLAB_ROWS):
+                rows = slice(first, first + _SLAB_ROWS)
+                for ids, linear in slabs:
+                    logits[rows, ids] = linear(hidden[rows])
+            return logits
+
+        return project
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:
@@ -37,7 +53,7 @@ class PortableKernels(Kernels):
         return F.silu(gate).mul_(up)
 
     def plan_attention(self, visibility: Visibility) -> Attention:
-        return CpuAttention(visibility, SingleQueries)
+        return CpuAttention(visibility, SingleQueries, SequenceQueries)
 
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         peaks = group_peaks(logits)

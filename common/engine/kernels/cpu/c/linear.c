@@ -1,46 +1,9 @@
-// CPU kernels where torch's operators leave the most on the table. native.py compiles and calls them.
-// All arithmetic is float32; weights are read as the bfloat16 that checkpoints hold.
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-
-#ifdef __AVX512F__
-enum { LANES = 16 };
-#elif defined(__AVX__)
-enum { LANES = 8 };
-#else
-enum { LANES = 4 };
-#endif
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+// Matrix products that read weights as the bfloat16 that checkpoints hold.
+#include "native.h"
 
 // Weights are [outputs / PANEL][inputs / 2][PANEL] words, each the weights of two neighbouring inputs.
 // Outputs are padded to two panels, and inputs are a multiple of DEPTH.
 enum { PANEL = 16, DEPTH = 32, ROW_BLOCK = 4, PREFETCH_WORDS = 1024 };
-// Below this many elements, waking a second thread costs more than it saves.
-enum { PARALLEL_ELEMENTS = 1 << 15 };
-
-// exp(x) for x <= 88, within two units of the last place. Unlike expf, it vectorises.
-INLINE float fast_exp(float x) {
-  x = x < -87.0f ? -87.0f : x;
-  union { float value; uint32_t bits; } rounded = {x * 1.44269504f + 12582912.0f};  // 1.5 * 2^23
-  float n = rounded.value - 12582912.0f;
-  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  float series = 1.0f / 5040;
-  series = (((series * r + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
-  rounded.bits = (rounded.bits + 127) << 23;
-  return (((series * r + 0.5f) * r + 1.0f) * r + 1.0f) * rounded.value;
-}
-
-INLINE float dot(const float *a, const float *b, long count) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (long i = 0; i < count; i++) sum += a[i] * b[i];
-  return sum;
-}
 
 INLINE void panel_rows(const float *x, const uint32_t *panel, float *out, long inputs, long outputs, long width,
                        const int rows) {
@@ -164,82 +127,3 @@ void linear_tiles(const float *x, const uint32_t *weights, float *out, long rows
 #else
 int has_tiles(void) { return 0; }
 #endif
-
-INLINE void rms_norm(const float *x, const float *weight, float *out, long size, float eps) {
-  float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
-  for (long i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
-}
-
-void add_norm(float *residual, const float *delta, const float *weight, float *out, long rows, long size, float eps) {
-#pragma omp parallel for if (rows * size > PARALLEL_ELEMENTS)
-  for (long at = 0; at < rows * size; at += size) {
-    if (delta)
-      for (long i = at; i < at + size; i++) residual[i] += delta[i];
-    rms_norm(residual + at, weight, out + at, size, eps);
-  }
-}
-
-void gate(const float *gate_up, float *out, long rows, long size) {
-#pragma omp parallel for if (rows * size > PARALLEL_ELEMENTS)
-  for (long row = 0; row < rows; row++) {
-    const float *g = gate_up + 2 * row * size;
-#pragma omp simd
-    for (long i = 0; i < size; i++)
-      out[row * size + i] = g[i] / (1 + fast_exp(g[i] < -87.0f ? 87.0f : -g[i])) * g[size + i];
-  }
-}
-
-void rotate_and_store(float *qkv, const float *rotation, const float *norm_weight, float *kv, const int64_t *slots,
-                      float *queries, long rows, long heads, long kv_heads, long dim, long slot_stride, float eps) {
-#pragma omp parallel for if (rows * heads * dim > PARALLEL_ELEMENTS)
-  for (long row = 0; row < rows; row++) {
-    float *from = qkv + row * (heads + 2 * kv_heads) * dim, *stored = kv + slots[row] * slot_stride;
-    const float *turn = rotation + row * dim;
-    for (long head = 0; head < heads + kv_heads; head++, from += dim) {
-      float *restrict to = head < heads ? queries + (row * heads + head) * dim : stored + (head - heads) * dim;
-      if (norm_weight) rms_norm(from, norm_weight + head * dim, from, dim, eps);
-      for (long i = 0; i < dim; i += 2) {
-        to[i] = from[i] * turn[i] - from[i + 1] * turn[i + 1];
-        to[i + 1] = from[i] * turn[i + 1] + from[i + 1] * turn[i];
-      }
-    }
-    memcpy(stored + kv_heads * dim, from, 4 * kv_heads * dim);
-  }
-}
-
-// Query r attends to slots[starts[r]] to slots[starts[r + 1] - 1], in place in the pool.
-// `scores` has room for `heads` floats for each of those slots.
-void attend_each(const float *queries, const float *kv, const int64_t *slots, const int64_t *starts, float *scores,
-                 float *out, long rows, long heads, long kv_heads, long dim, long slot_stride, float scale) {
-  const long group = heads / kv_heads;
-#pragma omp parallel for schedule(dynamic)
-  for (long task = 0; task < rows * kv_heads; task++) {
-    const long row = task / kv_heads, kv_head = task % kv_heads, count = starts[row + 1] - starts[row];
-    const int64_t *seen = slots + starts[row];
-    const float *query = queries + task * group * dim, *keys = kv + kv_head * dim, *values = keys + kv_heads * dim;
-    float *weights = scores + starts[row] * heads + kv_head * group * count;
-    float *restrict result = out + task * group * dim;
-    for (long key = 0; key < count; key++) {
-      for (long i = 0; i < dim; i += 16) {
-        __builtin_prefetch(keys + seen[MIN(key + 8, count - 1)] * slot_stride + i);
-        __builtin_prefetch(values + seen[key] * slot_stride + i, 0, 2);
-      }
-      for (long head = 0; head < group; head++)
-        weights[head * count + key] = scale * dot(query + head * dim, keys + seen[key] * slot_stride, dim);
-    }
-    for (float *w = weights; w < weights + group * count; w += count) {
-      float peak = -INFINITY, total = 0;
-      for (long key = 0; key < count; key++) peak = w[key] > peak ? w[key] : peak;
-#pragma omp simd reduction(+ : total)
-      for (long key = 0; key < count; key++) total += w[key] = fast_exp(w[key] - peak);
-      for (long key = 0; key < count; key++) w[key] /= total;
-    }
-    memset(result, 0, 4 * group * dim);
-    for (long key = 0; key < count; key++)
-      for (long head = 0; head < group; head++) {
-        const float weight = weights[head * count + key], *value = values + seen[key] * slot_stride;
-#pragma omp simd
-        for (long i = 0; i < dim; i++) result[head * dim + i] += weight * value[i];
-      }
-  }
-}

@@ -1,0 +1,94 @@
+"""Paged attention on the CPU, as calls of torch's fused attention. Only visible slots are ever read."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Masked queries go in blocks, so that little is computed only to be masked.
+_QUERY_BLOCK = 256
+
+
+class _Slots:
+    """Reads slots from the pool, without a copy when they are consecutive."""
+
+    def __init__(self, slots: NDArray[np.int64]) -> None:
+        consecutive = bool((np.diff(slots) == 1).all())
+        self._run = slice(int(slots[0]), int(slots[-1]) + 1) if consecutive else None
+        self._slots = torch.from_numpy(slots)
+
+    def read(self, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [1, kv_heads, length, dim]."""
+        rows = kv[self._run] if self._run else kv.index_select(0, self._slots)
+        keys, values = rows.permute(1, 2, 0, 3).split(1)
+        return keys, values
+
+
+class SingleQueries:
+    """The heads that share a KV head pose as its queries."""
+
+    def __init__(self, slots: list[NDArray[np.int64]]) -> None:
+        self._slots = [_Slots(own) for own in slots]
+
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        folded = queries.view(len(queries), kv.shape[2], -1, kv.shape[3]).split(1)
+        outputs = [
+            F.scaled_dot_product_attention(query, *slots.read(kv), scale=scale)
+            for query, slots in zip(folded, self._slots, strict=True)
+        ]
+        return torch.cat(outputs).flatten(1)
+
+
+class SequenceQueries:
+    """Several queries of one sequence. Keys are numbered from the first that any of them sees."""
+
+    def __init__(self, slots: NDArray[np.int64], first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
+        self._slots = _Slots(slots)
+        count = len(key_stops)
+        triangular = not first_keys.any() and np.array_equal(key_stops, np.arange(1, count + 1))
+        blocks = [] if triangular else [slice(at, at + _QUERY_BLOCK) for at in range(0, count, _QUERY_BLOCK)]
+        self._blocks = [_Block(block, first_keys[block], key_stops[block]) for block in blocks]
+        self._zeros = torch.zeros(max((block.cells for block in self._blocks), default=0))
+
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        keys, values = self._slots.read(kv)
+        queries = queries.transpose(0, 1)[None]
+        if self._blocks:
+            output = torch.cat([block(queries, keys, values, scale, self._zeros) for block in self._blocks])
+        else:
+            output = F.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return output.flatten(1)
+
+
+class _Block:
+    """Keeps only the edges of its mask, so that a sequence's masks do not add up to tokens × tokens."""
+
+    def __init__(self, rows: slice, first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
+        self._rows = rows
+        first, stop = int(first_keys[0]), int(key_stops[-1])
+        self._keys = slice(first, stop)
+        self._shape = (len(key_stops), stop - first)
+        self.cells = self._shape[0] * self._shape[1]
+        self._edges = []
+        for low, high in ((first, int(first_keys[-1])), (int(key_stops[0]), stop)):
+            if low < high:
+                keys = np.arange(low, high)
+                hidden = (keys < first_keys[:, None]) | (keys >= key_stops[:, None])
+                self._edges.append((slice(low - first, high - first), _additive(hidden)))
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, zeros: Tensor) -> Tensor:
+        mask = zeros[: self.cells].view(self._shape)
+        for columns, edge in self._edges:
+            mask[:, columns] = edge
+        seen = keys[:, :, self._keys], values[:, :, self._keys]
+        output = F.scaled_dot_product_attention(queries[:, :, self._rows], *seen, mask, scale=scale, enable_gqa=True)
+        for columns, _ in self._edges:
+            mask[:, columns] = 0
+        return output[0].transpose(0, 1)
+
+
+def _additive(hidden: NDArray[np.bool_]) -> Tensor:
+    return torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
