@@ -1,48 +1,101 @@
-"""Splits a step's attention into parts, each of a kind that a CPU kernel takes."""
-
-from collections.abc import Callable
-from itertools import groupby
+"""Paged attention as calls of torch's fused attention, one sequence at a time. Only visible slots are read."""
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.plain import Attention
 from common.pages import Shard
 
-Indexes = NDArray[np.int64]
+# Masked queries go in blocks, so that little is computed only to be masked.
+_QUERY_BLOCK = 256
 
 
-class CpuAttention:
-    """`plan_singles` gets the slots of neighbouring sequences that have one query each, as in decode.
-
-    `plan_sequence` gets any other sequence's slots, and each query's first key and key stop among them.
-    """
-
-    def __init__(
-        self,
-        visibility: Visibility,
-        plan_singles: Callable[[list[Indexes]], Attention],
-        plan_sequence: Callable[[Indexes, Indexes, Indexes], Attention],
-    ) -> None:
-        self._parts: list[tuple[slice, Attention]] = []
+class PortableAttention:
+    def __init__(self, visibility: Visibility) -> None:
+        self._sequences = []
         starts = visibility.row_starts.tolist()
-        sequences = []
-        for pages, start, stop in zip(visibility.page_tables, starts, starts[1:], strict=False):
-            seen = range(int(visibility.first_keys[start]), int(visibility.key_stops[stop - 1]))
-            sequences.append((slice(start, stop), seen.start, Shard().slots(seen, pages, visibility.page_tokens)))
-        for single, neighbours in groupby(sequences, key=lambda each: each[0].stop - each[0].start == 1):
-            run = list(neighbours)
-            if single:
-                self._parts.append((slice(run[0][0].start, run[-1][0].stop), plan_singles([each[2] for each in run])))
-                continue
-            for rows, base, slots in run:
-                first_keys, key_stops = visibility.first_keys[rows] - base, visibility.key_stops[rows] - base
-                self._parts.append((rows, plan_sequence(slots, first_keys, key_stops)))
+        for pages, rows in zip(visibility.page_tables, map(slice, starts, starts[1:]), strict=True):
+            first_keys, key_stops = visibility.first_keys[rows], visibility.key_stops[rows]
+            base = int(first_keys[0])
+            slots = Shard().slots(range(base, int(key_stops[-1])), pages, visibility.page_tokens)
+            self._sequences.append((rows, _Sequence(slots, first_keys - base, key_stops - base)))
 
     def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
-        if len(self._parts) == 1:
-            return self._parts[0][1](queries, kv, scale)
-        return torch.cat([attend(queries[rows], kv, scale) for rows, attend in self._parts])
+        return torch.cat([attend(queries[rows], kv, scale) for rows, attend in self._sequences])
+
+
+class _Slots:
+    """Reads slots from the pool, without a copy when they are consecutive."""
+
+    def __init__(self, slots: NDArray[np.int64]) -> None:
+        consecutive = bool((np.diff(slots) == 1).all())
+        self._run = slice(int(slots[0]), int(slots[-1]) + 1) if consecutive else None
+        self._slots = torch.from_numpy(slots)
+
+    def read(self, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [1, kv_heads, length, dim]."""
+        rows = kv[self._run] if self._run else kv.index_select(0, self._slots)
+        keys, values = rows.permute(1, 2, 0, 3).split(1)
+        return keys, values
+
+
+class _Sequence:
+    """The queries of one sequence. Keys are numbered from the first that any of them sees."""
+
+    def __init__(self, slots: NDArray[np.int64], first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
+        self._slots = _Slots(slots)
+        count = len(key_stops)
+        triangular = not first_keys.any() and np.array_equal(key_stops, np.arange(1, count + 1))
+        blocks = (
+            [] if triangular or count == 1 else [slice(at, at + _QUERY_BLOCK) for at in range(0, count, _QUERY_BLOCK)]
+        )
+        self._blocks = [_Block(block, first_keys[block], key_stops[block]) for block in blocks]
+        self._zeros = torch.zeros(max((block.cells for block in self._blocks), default=0))
+
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        keys, values = self._slots.read(kv)
+        if len(queries) == 1:  # it sees every key, and the heads that share a KV head can pose as its queries
+            folded = queries.view(1, keys.shape[1], -1, keys.shape[3])
+            return F.scaled_dot_product_attention(folded, keys, values, scale=scale).reshape(1, -1)
+        queries = queries.transpose(0, 1)[None]
+        if self._blocks:
+            output = torch.cat([block(queries, keys, values, scale, self._zeros) for block in self._blocks])
+        else:
+            output = F.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return output.flatten(1)
+
+
+class _Block:
+    """Keeps only the edges of its mask, so that a sequence's masks do not add up to tokens × tokens."""
+
+    def __init__(self, rows: slice, first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
+        self._rows = rows
+        first, stop = int(first_keys[0]), int(key_stops[-1])
+        self._keys = slice(first, stop)
+        self._shape = (len(key_stops), stop - first)
+        self.cells = self._shape[0] * self._shape[1]
+        self._edges = []
+        for low, high in ((first, int(first_keys[-1])), (int(key_stops[0]), stop)):
+            if low < high:
+                keys = np.arange(low, high)
+                hidden = (keys < first_keys[:, None]) | (keys >= key_stops[:, None])
+                self._edges.append((slice(low - first, high - first), _additive(hidden)))
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, zeros: Tensor) -> Tensor:
+        mask = zeros[: self.cells].view(self._shape)
+        for columns, edge in self._edges:
+            mask[:, columns] = edge
+        seen = keys[:, :, self._keys], values[:, :, self._keys]
+        output = F.scaled_dot_product_attention(queries[:, :, self._rows], *seen, mask, scale=scale, enable_gqa=True)
+        for columns, _ in self._edges:
+            mask[:, columns] = 0
+        return output[0].transpose(0, 1)
+
+
+def _additive(hidden: NDArray[np.bool_]) -> Tensor:
+    return torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))

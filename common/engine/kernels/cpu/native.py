@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 from contextlib import suppress
-from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.cpu.attention import CpuAttention, Indexes
 from common.engine.kernels.cpu.portable import PortableKernels
 from common.engine.kernels.plain import Attention, Linear, Norm
 
@@ -70,36 +69,18 @@ class NativeKernels(PortableKernels):
         return out
 
     def plan_attention(self, visibility: Visibility) -> Attention:
-        return CpuAttention(visibility, partial(_EachQuery, self._library), partial(_Sequence, self._library))
+        row_starts, first_keys, key_stops, tables, page_tokens = visibility
+        pages, page_starts = np.fromiter(chain(*tables), np.int64), np.cumsum([0, *map(len, tables)])
+        indexes = [torch.from_numpy(each) for each in (row_starts, first_keys, key_stops, pages, page_starts)]
 
+        def attend(queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+            queries, (rows, heads, dim) = queries.contiguous(), queries.shape
+            out = torch.empty(rows, heads * dim)
+            pointers = [tensor.data_ptr() for tensor in (queries, kv, out, *indexes)]
+            self._library.attend(*pointers, len(tables), page_tokens, heads, kv.shape[2], dim, kv.stride(0), scale)
+            return out
 
-class _EachQuery:
-    """Sequences with one query each."""
-
-    def __init__(self, library: ctypes.CDLL, slots: list[Indexes]) -> None:
-        self._attend = library.attend_each
-        self._slots = torch.from_numpy(np.concatenate(slots))
-        self._starts = torch.from_numpy(np.cumsum([0, *map(len, slots)]))
-
-    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
-        queries, (rows, heads, dim) = queries.contiguous(), queries.shape
-        scores, out = torch.empty(self._slots.shape[0], heads), torch.empty(rows, heads * dim)
-        pointers = [tensor.data_ptr() for tensor in (queries, kv, self._slots, self._starts, scores, out)]
-        self._attend(*pointers, rows, heads, kv.shape[2], dim, kv.stride(0), scale)
-        return out
-
-
-class _Sequence:
-    def __init__(self, library: ctypes.CDLL, slots: Indexes, first_keys: Indexes, key_stops: Indexes) -> None:
-        self._attend = library.attend_sequence
-        self._indexes = [torch.from_numpy(indexes) for indexes in (slots, first_keys, key_stops)]
-
-    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
-        queries, (rows, heads, dim) = queries.contiguous(), queries.shape
-        out = torch.empty(rows, heads * dim)
-        pointers = [tensor.data_ptr() for tensor in (queries, kv, *self._indexes, out)]
-        self._attend(*pointers, rows, heads, kv.shape[2], dim, kv.stride(0), scale)
-        return out
+        return attend
 
 
 def _pack(weight: Tensor) -> Tensor:

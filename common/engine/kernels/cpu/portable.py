@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.cpu.attention import CpuAttention
+from common.engine.kernels.cpu.attention import PortableAttention
 from common.engine.kernels.cpu.linear import half_weights, packed_weights
-from common.engine.kernels.cpu.portable_attention import SequenceQueries, SingleQueries
 from common.engine.kernels.plain import Attention, Kernels, Linear, Norm, RowSummary, group_peaks
 
 # Logits are reduced in runs of rows that stay in a core's cache.
@@ -53,7 +52,7 @@ class PortableKernels(Kernels):
         return F.silu(gate).mul_(up)
 
     def plan_attention(self, visibility: Visibility) -> Attention:
-        return CpuAttention(visibility, SingleQueries, SequenceQueries)
+        return PortableAttention(visibility)
 
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         peaks = group_peaks(logits)

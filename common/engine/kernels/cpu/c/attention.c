@@ -1,118 +1,123 @@
-// Attention that reads keys and values in place in the pool.
+// Paged attention that reads keys and values in place in the pool.
+//
+// A vector's lanes are columns, each one query head of one row. So keys and values need no packing,
+// the softmax needs no shuffles, and a column's bits do not depend on what shares its vector.
 #include "native.h"
 
-// Query r attends to slots[starts[r]] to slots[starts[r + 1] - 1], in place in the pool.
-// `scores` has room for `heads` floats for each of those slots.
-void attend_each(const float *queries, const float *kv, const int64_t *slots, const int64_t *starts, float *scores,
-                 float *out, long rows, long heads, long kv_heads, long dim, long slot_stride, float scale) {
-  const long group = heads / kv_heads;
-#pragma omp parallel for schedule(dynamic)
-  for (long task = 0; task < rows * kv_heads; task++) {
-    const long row = task / kv_heads, kv_head = task % kv_heads, count = starts[row + 1] - starts[row];
-    const int64_t *seen = slots + starts[row];
-    const float *query = queries + task * group * dim, *keys = kv + kv_head * dim, *values = keys + kv_heads * dim;
-    float *weights = scores + starts[row] * heads + kv_head * group * count;
-    float *restrict result = out + task * group * dim;
-    for (long key = 0; key < count; key++) {
-      for (long i = 0; i < dim; i += 16) {
-        __builtin_prefetch(keys + seen[MIN(key + 8, count - 1)] * slot_stride + i);
-        __builtin_prefetch(values + seen[key] * slot_stride + i, 0, 2);
-      }
-      for (long head = 0; head < group; head++)
-        weights[head * count + key] = scale * dot(query + head * dim, keys + seen[key] * slot_stride, dim);
-    }
-    for (float *w = weights; w < weights + group * count; w += count) {
-      float peak = -INFINITY, total = 0;
-      for (long key = 0; key < count; key++) peak = w[key] > peak ? w[key] : peak;
-#pragma omp simd reduction(+ : total)
-      for (long key = 0; key < count; key++) total += w[key] = fast_exp(w[key] - peak);
-      for (long key = 0; key < count; key++) w[key] /= total;
-    }
-    memset(result, 0, 4 * group * dim);
-    for (long key = 0; key < count; key++)
-      for (long head = 0; head < group; head++) {
-        const float weight = weights[head * count + key], *value = values + seen[key] * slot_stride;
-#pragma omp simd
-        for (long i = 0; i < dim; i++) result[head * dim + i] += weight * value[i];
-      }
-  }
-}
+enum { MOST_VECTORS = LANES == 16 ? 4 : 3, MOST_COLUMNS = MOST_VECTORS * LANES, WIDEST_STRIP = 8, KEY_BLOCK = 64 };
+typedef union __attribute__((aligned(4 * LANES))) {
+  floats vectors[MOST_VECTORS];
+  float at[MOST_COLUMNS];
+} columns;
 
-// A vector's lanes are queries, so keys and values need no packing and the softmax no shuffles.
-// VECTORS × STRIP sums fill the registers.
-enum { VECTORS = LANES == 16 ? 4 : 3, COLUMNS = VECTORS * LANES, STRIP = 4, KEY_BLOCK = 64 };
-typedef union __attribute__((aligned(4 * LANES))) { floats vectors[VECTORS]; float at[COLUMNS]; } columns;
+// One sequence and one KV head. Pointers start at that sequence's first row and at that head.
+typedef struct {
+  const float *queries, *keys;
+  float *out;
+  const int64_t *pages, *first_keys, *key_stops;
+  long column_count, group, row_stride, dim, to_values, slot_stride, page_tokens;
+  float scale;
+} problem;
 
-INLINE void score_strip(const columns *queries, const float *const *keys, long ahead, columns *scores, long dim) {
-  floats sums[STRIP][VECTORS] = {0};
-  for (long i = 0; i < dim; i++)
-    for (int key = 0; key < STRIP; key++)
-      for (int v = 0; v < VECTORS; v++) sums[key][v] += queries[i].vectors[v] * keys[key][i];
-  for (int key = 0; key < STRIP; key++) {
-    for (int v = 0; v < VECTORS; v++) scores[key].vectors[v] = sums[key][v];
-    for (long i = 0; i < dim; i += 16) {
-      __builtin_prefetch(keys[key + 2 * STRIP] + i);
-      __builtin_prefetch(keys[key] + ahead + i, 0, 2);
+INLINE void score_strip(const problem *p, const columns *queries, const float *const *keys, columns *scores,
+                        const int vectors, const int strip) {
+  floats sums[WIDEST_STRIP][MOST_VECTORS] = {0};
+  for (long i = 0; i < p->dim; i++)
+    for (int key = 0; key < strip; key++)
+      for (int v = 0; v < vectors; v++) sums[key][v] += queries[i].vectors[v] * keys[key][i];
+  for (int key = 0; key < strip; key++) {
+    for (int v = 0; v < vectors; v++) scores[key].vectors[v] = sums[key][v];
+    for (long i = 0; i < p->dim; i += 16) {
+      __builtin_prefetch(keys[key + 2 * strip] + i);
+      __builtin_prefetch(keys[key] + p->to_values + i, 0, 2);
     }
   }
 }
 
 INLINE void value_strip(const columns *weights, const float *const *keys, long count, long offset, const columns *fade,
-                        columns *result, const int width) {
-  floats sums[STRIP][VECTORS] = {0};
+                        columns *result, const int vectors, const int strip) {
+  floats sums[WIDEST_STRIP][MOST_VECTORS] = {0};
   for (long key = 0; key < count; key++)
-    for (int i = 0; i < width; i++)
-      for (int v = 0; v < VECTORS; v++) sums[i][v] += weights[key].vectors[v] * keys[key][offset + i];
-  for (int i = 0; i < width; i++)
-    for (int v = 0; v < VECTORS; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
+    for (int i = 0; i < strip; i++)
+      for (int v = 0; v < vectors; v++) sums[i][v] += weights[key].vectors[v] * keys[key][offset + i];
+  for (int i = 0; i < strip; i++)
+    for (int v = 0; v < vectors; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
 }
 
 // Zero where the true value is so small that products with it would be subnormal, and slow.
 INLINE float weight_of(float x) { return x < -60.0f ? 0.0f : fast_exp(x); }
 
-// The queries of one sequence. Query r attends to slots[first_keys[r]] to slots[key_stops[r] - 1].
-void attend_sequence(const float *queries, const float *kv, const int64_t *slots, const int64_t *first_keys,
-                     const int64_t *key_stops, float *out, long rows, long heads, long kv_heads, long dim,
-                     long slot_stride, float scale) {
-  const long group = heads / kv_heads, blocks = (rows * group + COLUMNS - 1) / COLUMNS, to_values = kv_heads * dim;
-#pragma omp parallel for schedule(dynamic)
-  for (long task = 0; task < kv_heads * blocks; task++) {
-    const long kv_head = task / blocks, first_column = (blocks - 1 - task % blocks) * COLUMNS;  // longest first
-    columns query[dim], result[dim], weights[KEY_BLOCK], peak, total = {0}, fade;
-    int first[COLUMNS], stop[COLUMNS];
-    long address[COLUMNS];
-    for (long c = 0; c < COLUMNS; c++) {  // spare columns repeat the last
-      const long column = MIN(first_column + c, rows * group - 1), row = column / group;
-      address[c] = (row * heads + kv_head * group + column % group) * dim;
-      first[c] = first_keys[row], stop[c] = key_stops[row], peak.at[c] = -1e30f;
-      for (long i = 0; i < dim; i++) query[i].at[c] = queries[address[c] + i] * scale;
+// Turns a block's scores into weights, and gives the factor by which earlier sums fade.
+INLINE void soften(columns *weights, long count, columns *peak, columns *total, columns *fade, const int width) {
+  const columns before = *peak;
+  for (columns *w = weights; w < weights + count; w++)
+#pragma omp simd
+    for (int c = 0; c < width; c++) peak->at[c] = w->at[c] > peak->at[c] ? w->at[c] : peak->at[c];
+#pragma omp simd
+  for (int c = 0; c < width; c++) total->at[c] *= fade->at[c] = weight_of(before.at[c] - peak->at[c]);
+  for (columns *w = weights; w < weights + count; w++)
+#pragma omp simd
+    for (int c = 0; c < width; c++) total->at[c] += w->at[c] = weight_of(w->at[c] - peak->at[c]);
+}
+
+// vectors × strip sums stay in registers.
+INLINE void attend_block(const problem *p, long first_column, const int vectors, const int strip) {
+  const int width = vectors * LANES, used = MIN(width, p->column_count - first_column);
+  columns query[p->dim], result[p->dim], weights[KEY_BLOCK], peak = {0}, total = {0}, fade;
+  int first[MOST_COLUMNS], stop[MOST_COLUMNS];
+  long address[MOST_COLUMNS];
+  for (long i = 0; i < p->dim; i++)
+    for (int v = 0; v < vectors; v++) query[i].vectors[v] = result[i].vectors[v] = (floats){0};
+  for (int c = 0; c < width; c++) {
+    const long column = first_column + MIN(c, used - 1), row = column / p->group;
+    address[c] = row * p->row_stride + column % p->group * p->dim;
+    first[c] = p->first_keys[row], stop[c] = p->key_stops[row], peak.at[c] = -1e30f;
+    for (long i = 0; c < used && i < p->dim; i++) query[i].at[c] = p->queries[address[c] + i] * p->scale;
+  }
+  const int end = stop[width - 1], page_tokens = p->page_tokens;
+  for (int start = first[0], count; start < end; start += count) {
+    count = MIN(KEY_BLOCK - start % KEY_BLOCK, end - start);
+    const float *keys[KEY_BLOCK + 2 * WIDEST_STRIP];
+    for (int key = 0; key < KEY_BLOCK + 2 * strip; key++) {
+      const unsigned at = MIN(start + key, end - 1);
+      keys[key] = p->keys + (p->pages[at / page_tokens] * page_tokens + at % page_tokens) * p->slot_stride;
     }
-    memset(result, 0, sizeof result);
-    const long end = stop[COLUMNS - 1];
-    for (long start = first[0]; start < end; start += KEY_BLOCK) {
-      const long count = MIN(KEY_BLOCK, end - start);
-      const float *keys[KEY_BLOCK + 2 * STRIP];
-      for (long key = 0; key < KEY_BLOCK + 2 * STRIP; key++)
-        keys[key] = kv + slots[MIN(start + key, end - 1)] * slot_stride + kv_head * dim;
-      for (long key = 0; key < count; key += STRIP) score_strip(query, keys + key, to_values, weights + key, dim);
-      if (start < first[COLUMNS - 1] || start + count > stop[0])
-        for (int key = 0, at = start; key < count; key++, at++)
-          for (int c = 0; c < COLUMNS; c++)
-            weights[key].at[c] = (at < first[c]) | (at >= stop[c]) ? -INFINITY : weights[key].at[c];
-      columns before = peak;
-      for (long key = 0; key < count; key++)
-#pragma omp simd
-        for (int c = 0; c < COLUMNS; c++) peak.at[c] = weights[key].at[c] > peak.at[c] ? weights[key].at[c] : peak.at[c];
-#pragma omp simd
-      for (int c = 0; c < COLUMNS; c++) total.at[c] *= fade.at[c] = weight_of(before.at[c] - peak.at[c]);
-      for (long key = 0; key < count; key++)
-#pragma omp simd
-        for (int c = 0; c < COLUMNS; c++) total.at[c] += weights[key].at[c] = weight_of(weights[key].at[c] - peak.at[c]);
-      long i = 0;
-      for (; i + STRIP <= dim; i += STRIP) value_strip(weights, keys, count, to_values + i, &fade, result + i, STRIP);
-      for (; i < dim; i++) value_strip(weights, keys, count, to_values + i, &fade, result + i, 1);
+    for (int key = 0; key < count; key += strip) score_strip(p, query, keys + key, weights + key, vectors, strip);
+    if (start < first[width - 1] || start + count > stop[0])
+      for (int key = 0, at = start; key < count; key++, at++)
+        for (int c = 0; c < width; c++)
+          weights[key].at[c] = (at < first[c]) | (at >= stop[c]) ? -INFINITY : weights[key].at[c];
+    soften(weights, count, &peak, &total, &fade, width);
+    long i = 0;
+    for (; i + strip <= p->dim; i += strip)
+      value_strip(weights, keys, count, p->to_values + i, &fade, result + i, vectors, strip);
+    for (; i < p->dim; i++) value_strip(weights, keys, count, p->to_values + i, &fade, result + i, vectors, 1);
+  }
+  for (long i = 0; i < p->dim; i++)
+    for (int v = 0; v < vectors; v++) result[i].vectors[v] /= total.vectors[v];
+  for (int c = 0; c < used; c++)
+    for (long i = 0; i < p->dim; i++) p->out[address[c] + i] = result[i].at[c];
+}
+
+// The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
+void attend(const float *queries, const float *kv, float *out, const int64_t *row_starts, const int64_t *first_keys,
+            const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
+            long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale) {
+  const long group = heads / kv_heads;
+#pragma omp parallel
+  for (long s = 0; s < sequences; s++) {
+    const long row = row_starts[s], count = (row_starts[s + 1] - row) * group;
+    const long blocks = (count + MOST_COLUMNS - 1) / MOST_COLUMNS;
+#pragma omp for schedule(dynamic) nowait
+    for (long task = 0; task < kv_heads * blocks; task++) {
+      const long head = task / blocks, at = (row * heads + head * group) * dim;
+      const long first_column = (blocks - 1 - task % blocks) * MOST_COLUMNS;  // the longest first
+      const problem p = {queries + at, kv + head * dim, out + at, pages + page_starts[s], first_keys + row,
+                         key_stops + row, count, group, heads * dim, dim, kv_heads * dim, slot_stride, page_tokens,
+                         scale};
+      if (count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
+      else if (count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, 4);
+      else attend_block(&p, first_column, MOST_VECTORS, 4);
     }
-    for (long c = 0; c < COLUMNS; c++)
-      for (long i = 0; i < dim; i++) out[address[c] + i] = result[i].at[c] / total.at[c];
   }
 }
