@@ -32,11 +32,28 @@ class Fragment(NamedTuple):
             yield self._replace(positions=self.positions[piece], records=self.records[piece])
 
 
+class StagingOffer(NamedTuple):
+    """How a process of the same machine maps a sender's staging buffer, and what that buffer begins with."""
+
+    handle: bytes
+    token: bytes
+
+
+class Staged(NamedTuple):
+    """Bytes that lie in the sender's staging buffer."""
+
+    offset: int
+    nbytes: int
+    # The buffer, on the sender's side only.
+    buffer: Any = None
+
+
 class KvFrame(NamedTuple):
     lease: Lease
     positions: range
     layers: range
     # Bytes, opaque to all but the pools: for each position, the rows of those layers end to end.
+    # An array, a tensor on the receiver's device, or Staged.
     data: Any
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.jobs import Job, Lease, Sampling, Scoring
-from common.messages import Cancel, Event, Fragment, Identity, KvFrame, Load, Outcome, ProtocolError
+from common.messages import Cancel, Event, Fragment, Identity, KvFrame, Load, Outcome, ProtocolError, Staged
 from common.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 
@@ -118,18 +118,21 @@ def read_fragment(message: pb.Fragment) -> Fragment:
 
 
 def write_frame(frame: KvFrame) -> pb.KvFrame:
+    data, staged = frame.data, isinstance(frame.data, Staged)
     return pb.KvFrame(
         lease=write_lease(frame.lease),
         positions=write_positions(frame.positions),
         first_layer=frame.layers.start,
         layer_count=len(frame.layers),
-        data=frame.data.tobytes(),
+        data=b"" if staged else data.tobytes(),
+        staged=pb.Region(offset=data.offset, size=data.nbytes) if staged else None,
     )
 
 
 def read_frame(message: pb.KvFrame) -> KvFrame:
     layers = range(message.first_layer, message.first_layer + message.layer_count)
-    data = np.frombuffer(message.data, np.uint8)
+    region = message.staged
+    data = Staged(region.offset, region.size) if message.HasField("staged") else np.frombuffer(message.data, np.uint8)
     return KvFrame(read_lease(message.lease), read_positions(message.positions), layers, data)
 
 

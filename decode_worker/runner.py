@@ -27,11 +27,19 @@ class DecodeRunner:
     def launch(self, step: Step) -> Callable[[], Results]:
         """Calling the result waits for the step."""
         engine, continuations = self._engine, step.continuations
-        for arrival in step.arrivals:
-            self._write(arrival)
+        if step.arrivals:
+            with engine.kernels.inbound():  # no step in flight names a reservation's pages
+                for arrival in step.arrivals:
+                    self._write(arrival)
         engine.pool.copy(step.copies)
         if not continuations:
-            return list
+            written = engine.kernels.fence()
+
+            def nothing() -> Results:
+                written()
+                return []
+
+            return nothing
         tokens = self._input_tokens(continuations)
         sequences, readouts = [], []
         for row, (job, choice, positions, log, pages) in enumerate(continuations):
@@ -49,7 +57,8 @@ class DecodeRunner:
     def _write(self, arrival: Arrival) -> None:
         frame, pool, kernels = arrival.frame, self._engine.pool, self._engine.kernels
         slots = kernels.to_device(Shard().slots(frame.positions, arrival.pages, pool.page_slots))
-        pool.write(slots, frame.layers, kernels.to_device(frame.data.view(np.int32)))
+        data = frame.data if isinstance(frame.data, Tensor) else kernels.to_device(frame.data)
+        pool.write(slots, frame.layers, data.view(torch.int32))
 
     def _input_tokens(self, continuations: list[Continuation]) -> Tensor:
         known = np.array([each.tokens[each.positions.start] for each in continuations], np.int64)

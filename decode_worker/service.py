@@ -1,6 +1,7 @@
 """A decode worker, as a service."""
 
 from common.engine.engine import Engine, ModelThread
+from common.engine.staging import StagingReader
 from common.intake import Intake
 from common.jobs import Lease
 from common.links import listening, new_server
@@ -33,9 +34,12 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         scheduler.fail(lease, message)
         worker.wake()
 
+    maps = engine.kernels.shares_memory and assignment.settings.kv_transport == "auto"
     server = new_server()
     services.add_WorkerServicer_to_server(worker, server)
-    services.add_IntakeServicer_to_server(Intake(receive, fail), server)
+    services.add_IntakeServicer_to_server(
+        Intake(receive, fail, StagingReader(engine.kernels) if maps else None), server
+    )
     async with listening(server, assignment.address):
         await worker.run(
             scheduler, engine.identity, lambda step: thread.step(lambda: runner.launch(step)), engine.overlap

@@ -27,8 +27,13 @@ def find_store(leader_address: str, port: int) -> dist.TCPStore:
 
 
 def meet(store: dist.Store, shard: Shard, engine: Engine) -> Exchange:
-    """Blocks until every rank has come."""
-    return Exchange(store, shard, nccl=engine.kernels.device.type == "cuda")
+    """Blocks until every rank has come. NCCL needs a card for each rank; ranks that share one use gloo."""
+    store.set(f"card of {shard.rank}", engine.kernels.card_id)
+    cards = {store.get(f"card of {rank}") for rank in range(shard.ranks)}
+    exchange = Exchange(store, shard, nccl=len(cards - {b""}) == shard.ranks)
+    if exchange.overlaps:  # NCCL connects at its first collective, which should not be a request's
+        exchange.all_gather(engine.pool.rows.new_zeros(1))
+    return exchange
 
 
 def _host(address: str) -> str:

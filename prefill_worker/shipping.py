@@ -2,15 +2,21 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from common import wire
-from common.jobs import Lease
+from common.engine.staging import StagingBuffer
 from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
-from common.messages import Event, Fragment, KvFrame, Outcome
+from common.messages import Event, Fragment, KvFrame, Outcome, Staged
+from prefill_worker.kv_export import frames_of
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import IntakeStub
+from splitfill.launcher import SILENCE_LIMIT_S
+
+# A lost peer may still read the staged frames that it never acknowledged. After this long, every router has
+# heard that they were not delivered, or has given up on this group, so nothing made from them is accepted.
+QUARANTINE_S = 3 * SILENCE_LIMIT_S
 
 
 class Shipper:
@@ -30,16 +36,11 @@ class Shipper:
     def ship(self, destination: str, item: Fragment | KvFrame) -> None:
         key = (destination, isinstance(item, KvFrame))
         if key not in self._links:
-            self._links[key] = _Link(self._on_change)
+            self._links[key] = _Link(destination, self._on_change)
             task = asyncio.create_task(self._keep(key))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        outbox = self._links[key].outbox
-        if isinstance(item, KvFrame):
-            outbox.put(item, item.data.nbytes + 64)
-        else:
-            for piece in item.pieces():
-                outbox.put(piece, piece.records.nbytes + 64)
+        self._links[key].put(item)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -53,20 +54,32 @@ class Shipper:
                 await until_one_ends(link.send(stream), link.hear_receipts(stream))
         except LINK_ERRORS as error:
             message = f"Prefill cannot ship to {key[0]}: {describe(error)}."
-            self.faults += [Event(lease, Outcome.UNDELIVERED, message=message) for lease in link.unconfirmed()]
+            leases = {item.lease for item in link.unconfirmed()}
+            self.faults += [Event(lease, Outcome.UNDELIVERED, message=message) for lease in leases]
         finally:
+            link.end()
             del self._links[key]
             self._on_change()
 
 
 class _Link:
-    def __init__(self, on_relief: Callable[[], None]) -> None:
+    def __init__(self, destination: str, on_relief: Callable[[], None]) -> None:
         self.outbox: Outbox[Fragment | KvFrame] = Outbox()
-        self._on_relief = on_relief
+        self._destination, self._on_relief = destination, on_relief
         self._unreceipted: deque[list[Fragment | KvFrame]] = deque()
+        # The staging buffer, once it has been offered, and the peer's answer.
+        self._offered: StagingBuffer | None = None
+        self._mapped: asyncio.Future[bool] = asyncio.Future()
 
-    def unconfirmed(self) -> set[Lease]:
-        return {item.lease for items in (*self._unreceipted, self.outbox.unsent()) for item in items}
+    def put(self, item: Fragment | KvFrame) -> None:
+        if isinstance(item, KvFrame):
+            self.outbox.put(item, 64 if isinstance(item.data, Staged) else item.data.nbytes + 64)
+        else:
+            for piece in item.pieces():
+                self.outbox.put(piece, piece.records.nbytes + 64)
+
+    def unconfirmed(self) -> list[Fragment | KvFrame]:
+        return [item for items in (*self._unreceipted, self.outbox.unsent()) for item in items]
 
     async def send(self, stream: Any) -> None:
         while True:
@@ -75,6 +88,8 @@ class _Link:
             if was_congested and not self.outbox.congested:
                 self._on_relief()
             self._unreceipted.append(items)
+            if (staged := _staged(items)) and not await self._peer_maps(stream, staged[0].data.buffer):
+                await self._requeue_as_bytes(items)
             await stream.write(
                 pb.Delivery(
                     fragments=[wire.write_fragment(item) for item in items if isinstance(item, Fragment)],
@@ -83,5 +98,39 @@ class _Link:
             )
 
     async def hear_receipts(self, stream: Any) -> None:
-        async for _ in heard(stream):
-            self._unreceipted.popleft()
+        async for receipt in heard(stream):
+            if receipt.HasField("mapped"):
+                self._mapped.set_result(receipt.mapped)
+            else:
+                _release(_staged(self._unreceipted.popleft()))
+
+    def end(self) -> None:
+        if self._offered:  # whoever listens there next may be able to map it
+            self._offered.refused_by.discard(self._destination)
+        asyncio.get_running_loop().call_later(QUARANTINE_S, _release, _staged(self.unconfirmed()))
+
+    async def _peer_maps(self, stream: Any, buffer: StagingBuffer) -> bool:
+        if not self._offered:
+            self._offered = buffer
+            await stream.write(pb.Delivery(offer=pb.StagingOffer(**buffer.offer._asdict())))
+            if not await self._mapped:
+                buffer.refused_by.add(self._destination)
+        return self._mapped.result()
+
+    async def _requeue_as_bytes(self, items: list[Fragment | KvFrame]) -> None:
+        for frame in _staged(items):
+            words = await asyncio.to_thread(frame.data.buffer.download, frame.data)
+            items[:] = [item for item in items if item is not frame]
+            _release([frame])
+            shape = len(frame.positions), len(frame.layers), -1
+            for piece in frames_of(frame.lease, frame.positions, words.reshape(shape)):
+                self.put(piece)
+
+
+def _staged(items: Iterable[Fragment | KvFrame]) -> list[KvFrame]:
+    return [item for item in items if isinstance(item, KvFrame) and isinstance(item.data, Staged)]
+
+
+def _release(frames: Iterable[KvFrame]) -> None:
+    for frame in frames:
+        frame.data.buffer.release(frame.data)

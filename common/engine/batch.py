@@ -1,10 +1,12 @@
-"""The layout of one step's rows, on the host."""
+"""The layout of one step's rows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 
 class SequenceRows(NamedTuple):
@@ -15,6 +17,8 @@ class SequenceRows(NamedTuple):
     # Positions that have KV, on whichever rank, once the step has stored its rows.
     context_length: int
     pages: Sequence[int]
+    # Positions that had KV before the step, the same on every rank. They can be gathered ahead of their layer.
+    settled_length: int = 0
 
 
 class Visibility(NamedTuple):
@@ -30,6 +34,23 @@ class Visibility(NamedTuple):
     key_stops: NDArray[np.int64]
     page_tables: Sequence[Sequence[int]]
     page_tokens: int
+
+
+class SingleQueries(NamedTuple):
+    """A Visibility with one query for each sequence, in tensors that are only read when attention runs."""
+
+    first_keys: Tensor
+    key_stops: Tensor
+    # Sequence s has the page table that begins at pages[table_starts[s]].
+    table_starts: Tensor
+    pages: Tensor
+    page_tokens: int
+
+
+def join_tables(tables: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where each page table starts, and all of them end to end."""
+    bounds = np.cumsum([0, *map(len, tables)])
+    return bounds[:-1], np.fromiter(itertools.chain.from_iterable(tables), np.int64, bounds[-1])
 
 
 def flatten(ranges: Sequence[range]) -> NDArray[np.int64]:

@@ -1,25 +1,37 @@
 """Which device a worker runs on, and how much of it is this worker's."""
 
+import importlib.util
 import os
 
 import psutil
 import torch
 
+from common.engine.cards import free_before_siblings, seat_of
+from common.engine.graphs import MOST_ROWS
 from common.engine.kernels.cpu import cpu_kernels
 from common.engine.kernels.plain import Kernels
+from common.engine.staging import HELD_BYTES, PIECE_BYTES
 from splitfill.errors import StartupError
-from splitfill.settings import Assignment
+from splitfill.settings import Assignment, Settings
 
 # A CPU pool's default size, unless the longest sequence needs more.
 _CPU_POOL_BYTES = 2 << 30
 _CPU_POOL_TOKENS = 1 << 20
+# A tiny model would otherwise get millions of pages to account for.
+_CARD_POOL_TOKENS = 1 << 23
 _PREFILL_NICENESS = 10
+# A row's activations, in outputs of the widest product.
+_ACTIVATION_COPIES = 4
+# A layer's context as sent, as received, in order, and the next layer's on its way.
+_GATHERED_COPIES = 5
 
 
 def open_device(assignment: Assignment, decodes: bool) -> Kernels:
     """Call on the thread that will run the model."""
     settings = assignment.settings
-    if settings.device == "cuda" and not torch.cuda.is_available():
+    if settings.device != "cpu" and torch.cuda.is_available():
+        return _open_card(assignment, decodes)
+    if settings.device == "cuda":
         raise StartupError(
             "--device is cuda, but torch sees no GPU. Install a CUDA build of torch, or use --device cpu."
         )
@@ -34,21 +46,73 @@ def open_device(assignment: Assignment, decodes: bool) -> Kernels:
     return cpu_kernels(few_rows=decodes)
 
 
+def _open_card(assignment: Assignment, decodes: bool) -> Kernels:
+    card, dtype = seat_of(assignment, torch.cuda.device_count()).card, assignment.settings.dtype
+    if torch.version.hip or torch.cuda.get_device_capability(card) < (8, 0):
+        raise StartupError(
+            f"Card {card} ({torch.cuda.get_device_name(card)}) is not an NVIDIA card of Ampere or later. "
+            "Hide it with CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    if not importlib.util.find_spec("triton"):
+        raise StartupError("A GPU needs Triton, which is not installed. Run `pip install triton`, or use --device cpu.")
+    from common.engine.kernels.cuda.card import CudaKernels
+
+    return CudaKernels(card, getattr(torch, "bfloat16" if dtype == "auto" else dtype), same_bits=not decodes)
+
+
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def pool_slots(assignment: Assignment, kernels: Kernels, token_bytes: int, ranks: int, max_model_len: int) -> int:
+def claim_share(assignment: Assignment, kernels: Kernels) -> int | None:
+    """The bytes of its card that this worker may allocate; None on a CPU. Call before loading weights."""
+    if kernels.device.type != "cuda":
+        return None
+    seat = seat_of(assignment, torch.cuda.device_count())
+    free_bytes, total_bytes = torch.cuda.mem_get_info(seat.card)
+    if seat.sharers == 1:
+        return seat.share_bytes(free_bytes)
+    share = seat.share_bytes(free_before_siblings(kernels.card_id, lambda: free_bytes))
+    # At this limit torch gives up its cached blocks, instead of growing into a neighbour's share.
+    torch.cuda.set_per_process_memory_fraction(max(share, 0) / total_bytes, seat.card)
+    return share
+
+
+def step_bytes(settings: Settings, kernels: Kernels, decodes: bool, row_bytes: int, max_model_len: int) -> int:
+    """What a step on a card needs beside weights and pool. `row_bytes` is a token's KV in one layer."""
+    activation_bytes = _ACTIVATION_COPIES * kernels.widest_output * kernels.dtype.itemsize
+    if decodes:
+        return kernels.head_budget_bytes + MOST_ROWS * activation_bytes + HELD_BYTES + PIECE_BYTES
+    chunk_tokens = kernels.chunk_tokens * settings.cp if settings.chunk_tokens is None else settings.chunk_tokens
+    rows = chunk_tokens or max_model_len
+    gathered_bytes = _GATHERED_COPIES * (max_model_len + 4 * rows) * row_bytes if settings.cp > 1 else 0
+    return kernels.head_budget_bytes + rows // settings.cp * activation_bytes + gathered_bytes + PIECE_BYTES
+
+
+def unused_bytes(kernels: Kernels, share_bytes: int) -> int:
+    torch.cuda.empty_cache()  # what loading the weights left behind
+    return min(share_bytes - torch.cuda.memory_reserved(kernels.device), torch.cuda.mem_get_info(kernels.device)[0])
+
+
+def card_pool_slots(settings: Settings, spare_bytes: int, token_bytes: int, ranks: int) -> int:
     """How many tokens' KV this rank keeps."""
+    return _asked_slots(settings, spare_bytes, token_bytes, ranks) or min(spare_bytes // token_bytes, _CARD_POOL_TOKENS)
+
+
+def cpu_pool_slots(assignment: Assignment, kernels: Kernels, token_bytes: int, ranks: int, max_model_len: int) -> int:
     spare_bytes = psutil.virtual_memory().available - kernels.head_budget_bytes
-    if asked := assignment.settings.kv_tokens:
-        slots = -(-asked // ranks)
-        if slots * token_bytes > spare_bytes:
-            raise StartupError(
-                f"--kv-tokens {asked} takes {slots * token_bytes >> 20} MiB in each process, "
-                f"but {spare_bytes >> 20} MiB are free. Lower --kv-tokens."
-            )
-        return slots
+    if asked := _asked_slots(assignment.settings, spare_bytes, token_bytes, ranks):
+        return asked
     wanted = max(max_model_len, min(_CPU_POOL_BYTES // token_bytes, _CPU_POOL_TOKENS))
     return min(-(-wanted // ranks), spare_bytes * 3 // 4 // assignment.local_count // token_bytes)
+
+
+def _asked_slots(settings: Settings, spare_bytes: int, token_bytes: int, ranks: int) -> int:
+    slots = -(-(settings.kv_tokens or 0) // ranks)
+    if slots and slots * token_bytes > spare_bytes:
+        raise StartupError(
+            f"--kv-tokens {settings.kv_tokens} takes {slots * token_bytes >> 20} MiB in each process, "
+            f"but {max(0, spare_bytes) >> 20} MiB are free. Lower --kv-tokens."
+        )
+    return slots

@@ -1,6 +1,7 @@
 """A model with its pool and head, and the threads that run its steps."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +12,25 @@ from torch import Tensor
 
 from common.checkpoint import Checkpoint
 from common.engine.batch import SequenceRows
-from common.engine.devices import open_device, pool_slots
+from common.engine.devices import card_pool_slots, claim_share, cpu_pool_slots, open_device, step_bytes, unused_bytes
 from common.engine.exchange import Exchange
+from common.engine.graphs import DecodeGraphs
 from common.engine.head import Head
+from common.engine.kernels.plain import Kernels
 from common.engine.models import Model, load_model
 from common.engine.pool import KvPool, row_words
-from common.engine.step import StepContext
+from common.engine.staging import StagingBuffer
+from common.engine.step import PackedStep
 from common.messages import Identity
 from splitfill.errors import StartupError
-from splitfill.settings import Assignment
+from splitfill.settings import Assignment, Settings
 
 Result = TypeVar("Result")
+
+# The staging buffer takes at most one part in this many of a worker's memory.
+_STAGING_PART = 16
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -31,21 +40,31 @@ class Engine:
         """`extra_token_bytes` is what the caller keeps for each slot. It counts against the pool's memory."""
         settings = assignment.settings
         self.kernels = kernels = open_device(assignment, decodes)
+        share_bytes = claim_share(assignment, kernels)
         checkpoint = Checkpoint(settings)
-        self.max_model_len = checkpoint.max_model_len
+        self.max_model_len = longest = checkpoint.max_model_len
         self.overlap = kernels.device.type == "cuda" if settings.overlap is None else settings.overlap
         self.progress = 0
         self.model = load_model(checkpoint, kernels, settings.random_weights)
         self.head = Head(self.model.head, checkpoint.vocab_size, kernels, self._advance)
         states, ranks = self.model.layer_states, 1 if decodes else settings.cp
-        token_bytes = 4 * row_words(states) * len(states)
-        slots = pool_slots(assignment, kernels, token_bytes + extra_token_bytes(self.model), ranks, self.max_model_len)
+        row_bytes = 4 * row_words(states)
+        token_bytes = row_bytes * len(states)
+        self.staging = None if decodes else _open_staging(settings, kernels, token_bytes, share_bytes)
+        slot_bytes = token_bytes + extra_token_bytes(self.model)
+        if share_bytes is None:
+            slots = cpu_pool_slots(assignment, kernels, slot_bytes, ranks, longest)
+        else:
+            spare = unused_bytes(kernels, share_bytes) - step_bytes(settings, kernels, decodes, row_bytes, longest)
+            slots = card_pool_slots(settings, spare, slot_bytes, ranks)
         if slots * ranks < kernels.page_slots:
             raise StartupError(
                 f"The KV pool would hold {max(0, slots * ranks)} tokens, less than a page of {kernels.page_slots}. "
                 "Raise --kv-tokens, free some memory, or start fewer workers."
             )
-        self.pool = KvPool(states, -(-slots // kernels.page_slots), kernels.page_slots, kernels.device)
+        pages, captures = -(-slots // kernels.page_slots), decodes and kernels.captures
+        self.pool = KvPool(states, pages + 1 if captures else pages, kernels.page_slots, kernels.device)
+        self._graphs = DecodeGraphs(self.model, self.pool, kernels, longest) if captures else None
         self.identity = Identity(
             fingerprint=checkpoint.fingerprint()
             | {
@@ -53,7 +72,7 @@ class Engine:
                 "dtype": str(kernels.dtype),
                 "kv_layout": f"{len(states)} layers of {self.pool.row_bytes} bytes",
             },
-            kv_pages=self.pool.pages,
+            kv_pages=pages,
             page_tokens=kernels.page_slots * ranks,
             kv_bytes_per_token=token_bytes,
             pids=(os.getpid(),),
@@ -61,7 +80,10 @@ class Engine:
 
     def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor, exchange: Exchange | None = None) -> Tensor:
         """Runs this rank's rows, stores their KV, and returns their final hidden states."""
-        step = StepContext(sequences, self.pool, self.kernels, exchange, self._advance)
+        if self._graphs and self._graphs.takes(sequences):
+            self._advance()
+            return self._graphs.forward(sequences, tokens)
+        step = PackedStep(sequences, self.pool, self.kernels, exchange, self._advance)
         if len(tokens):
             return self.model.forward(tokens, step)
         for layer in range(len(self.pool.layers)):  # the other ranks need our KV even when we have no rows
@@ -70,6 +92,19 @@ class Engine:
 
     def _advance(self) -> None:
         self.progress += 1
+
+
+def _open_staging(
+    settings: Settings, kernels: Kernels, token_bytes: int, share_bytes: int | None
+) -> StagingBuffer | None:
+    if not (kernels.shares_memory and settings.decode and settings.kv_transport == "auto"):
+        return None
+    wanted = 2 * kernels.chunk_tokens * token_bytes  # two steps are in flight
+    try:
+        return StagingBuffer(kernels, min(wanted, share_bytes // _STAGING_PART) if share_bytes else wanted)
+    except OSError as error:
+        logger.warning("KV will move by gRPC, which is slower than CUDA IPC: %s.", error)
+        return None
 
 
 class ModelThread:

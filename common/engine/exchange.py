@@ -1,14 +1,16 @@
 """How the ranks of a prefill group see each other's KV: one layer at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from common.engine.batch import SequenceRows
+from common.engine.kernels.plain import Kernels
 from common.engine.pool import KvPool
 from common.pages import Shard
 from common.process import PeerLostError
@@ -21,41 +23,77 @@ class Exchange:
     """A rank's end of its group's collectives."""
 
     def __init__(self, store: dist.Store, shard: Shard, nccl: bool) -> None:
-        self.shard = shard
+        self.shard, self._nccl = shard, nccl
+        # Whether a gather can run beside the layers, and is therefore worth starting early.
+        self.overlaps = nccl
         self._group: Any
         if nccl:
             self._group = dist.ProcessGroupNCCL(store, shard.rank, shard.ranks, dist.ProcessGroupNCCL.Options())
         else:
             self._group = dist.ProcessGroupGloo(store, shard.rank, shard.ranks, _COLLECTIVE_TIMEOUT)
 
+    def start_gather(self, own: Tensor) -> Callable[[], Tensor]:
+        """Calling the result gives [ranks, *own.shape]. With NCCL the card waits for it, and the host does not."""
+        sent = own if self._nccl else own.cpu()
+        everyones = sent.new_empty((self.shard.ranks, *own.shape))
+        with self._watching_peers():
+            work = self._group.allgather([list(everyones)], [sent])
+
+        def finish() -> Tensor:
+            with self._watching_peers():
+                work.wait()
+            return everyones.to(own.device)
+
+        return finish
+
     def all_gather(self, own: Tensor) -> Tensor:
-        """[ranks, *own.shape]"""
-        everyones = own.new_empty((self.shard.ranks, *own.shape))
+        return self.start_gather(own)()
+
+    @contextmanager
+    def _watching_peers(self) -> Iterator[None]:
         try:
-            self._group.allgather([list(everyones)], [own]).wait()
+            yield
         except RuntimeError as error:
             raise PeerLostError(f"Rank {self.shard.rank} lost its group: {error}") from error
-        return everyones
 
 
 class GatheredPages:
     """The pages that a step reads, put together from all ranks into an ordinary paged pool.
 
-    Every rank sends the same pages, so no size depends on which rank has rows.
+    Every rank sends the same pages, so no size depends on which rank has rows. Pages that the step
+    does not write are gathered a layer ahead, while the layer before computes.
     """
 
-    def __init__(self, sequences: Sequence[SequenceRows], pool: KvPool, exchange: Exchange) -> None:
+    def __init__(self, sequences: Sequence[SequenceRows], pool: KvPool, kernels: Kernels, exchange: Exchange) -> None:
         self._pool, self._exchange = pool, exchange
         self.page_tokens = pool.page_slots * exchange.shard.ranks
-        renumbered: dict[int, int] = {}  # a page that several sequences share is gathered once
-        self.sequences = []
-        for sequence in sequences:
-            needed = sequence.pages[: -(-sequence.context_length // self.page_tokens)]
-            table = [renumbered.setdefault(page, len(renumbered)) for page in needed]
-            self.sequences.append(sequence._replace(pages=table))
-        self._pages = torch.tensor(list(renumbered), dtype=torch.int64).to(pool.rows.device, non_blocking=True)
+        tables = [sequence.pages[: -(-sequence.context_length // self.page_tokens)] for sequence in sequences]
+        written: dict[int, None] = {}  # a page that several sequences share is gathered once
+        for sequence, table in zip(sequences, tables, strict=True):
+            written |= dict.fromkeys(table[sequence.settled_length // self.page_tokens if exchange.overlaps else 0 :])
+        settled = dict.fromkeys(page for table in tables for page in table if page not in written)
+        renumbered = {page: number for number, page in enumerate([*settled, *written])}
+        self.sequences = [
+            sequence._replace(pages=[renumbered[page] for page in table])
+            for sequence, table in zip(sequences, tables, strict=True)
+        ]
+        pages = kernels.to_device(np.array(list(renumbered), np.int64))
+        self._settled, self._written = pages[: len(settled)], pages[len(settled) :]
+        self._ahead = self._start(0, self._settled)
 
     def layer(self, layer: int) -> Tensor:
         """[slots, words], in position order within each page. Every rank must call it for every layer."""
-        shares = self._exchange.all_gather(self._pool.paged(layer).index_select(0, self._pages))
-        return shares.permute(1, 2, 0, 3).flatten(0, 2)
+        gathers = [self._ahead, self._start(layer, self._written)]
+        self._ahead = self._start(layer + 1, self._settled)
+        _, page_slots, words = self._pool.paged(layer).shape
+        count, first = len(self._settled) + len(self._written), 0
+        pages = self._pool.rows.new_empty(count, page_slots, self._exchange.shard.ranks, words)
+        for finish in filter(None, gathers):
+            shares = finish()
+            pages[first : (first := first + shares.shape[1])] = shares.permute(1, 2, 0, 3)
+        return pages.flatten(0, 2)
+
+    def _start(self, layer: int, pages: Tensor) -> Callable[[], Tensor] | None:
+        if not len(pages) or layer == len(self._pool.layers):
+            return None
+        return self._exchange.start_gather(self._pool.paged(layer).index_select(0, pages))

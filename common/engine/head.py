@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import flatten
-from common.engine.kernels.plain import Kernels, Linear
+from common.engine.kernels.plain import Kernels, Linear, ScoringHead
 from common.engine.readout import Readout
 from common.engine.sampler import sample
-from common.engine.scores import score, scratch_bytes
+from common.engine.scores import own_score, score, scratch_bytes
 from common.messages import Event, Fragment, not_finite
 from common.records import Columns, narrow
 
 # The sampler's temporaries, in rows of logits.
 _SAMPLER_COPIES = 8
+_OWN_SCORE = Columns(logprob=True)
 
 
 class _Block(NamedTuple):
@@ -60,6 +61,8 @@ class Head:
     def launch(self, hidden: Tensor, input_tokens: Tensor, readouts: Sequence[Readout]) -> HeadOutput:
         """`input_tokens` are the tokens that the rows of `hidden` were computed from."""
         output = HeadOutput()
+        if isinstance(self._project, ScoringHead):
+            readouts = self._launch_own_scores(self._project, hidden, readouts, output)
         total = sum(len(readout.rows) for readout in readouts)
         if not total:
             return output
@@ -76,6 +79,18 @@ class Head:
             self._advance()
         return output
 
+    def _launch_own_scores(
+        self, head: ScoringHead, hidden: Tensor, readouts: Sequence[Readout], output: HeadOutput
+    ) -> list[Readout]:
+        """Returns the readouts that need logits. Each one's path, and so its rounding, is its own request's choice."""
+        kernels = self._kernels
+        for block in _pack(list(filter(_wants_own_score, readouts)), max(1, self._scratch_bytes // head.row_bytes)):
+            rows = hidden.index_select(0, kernels.to_device(flatten([readout.rows for readout in block])))
+            words = own_score(head, rows, kernels.to_device(_known_tokens(block)))
+            output.blocks.append(_Block(block, _OWN_SCORE, kernels.to_host(words)))
+            self._advance()
+        return [readout for readout in readouts if not _wants_own_score(readout)]
+
     def _block_rows(self, readouts: Sequence[Readout]) -> int:
         row_bytes = scratch_bytes(_union(readouts), self._vocab_size)
         if readouts[0].draws:
@@ -85,8 +100,7 @@ class Head:
     def _reduce(self, logits: Tensor, block: list[Readout], last_tokens: Tensor | None, output: HeadOutput) -> None:
         kernels, columns = self._kernels, _union(block)
         if last_tokens is None:
-            known = [each.tokens[each.positions.start : each.positions.stop : each.positions.step] for each in block]
-            targets = kernels.to_device(np.concatenate(known, dtype=np.int64))
+            targets = kernels.to_device(_known_tokens(block))
         else:
             targets, shaped = sample(kernels, logits, block, last_tokens)
             output.drawn.append(targets)
@@ -112,6 +126,15 @@ def _pack(readouts: Sequence[Readout], most: int) -> Iterator[list[Readout]]:
             room -= len(readout.rows)
     if run:
         yield run
+
+
+def _wants_own_score(readout: Readout) -> bool:
+    return not readout.draws and readout.scoring.columns == _OWN_SCORE and readout.scoring.temperature == 1
+
+
+def _known_tokens(block: Sequence[Readout]) -> NDArray[np.int64]:
+    known = [each.tokens[each.positions.start : each.positions.stop : each.positions.step] for each in block]
+    return np.concatenate(known, dtype=np.int64)
 
 
 def _union(readouts: Sequence[Readout]) -> Columns:

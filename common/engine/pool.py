@@ -60,9 +60,9 @@ class KvPool:
         for source, target in copies:
             pages[:, target] = pages[:, source]
 
-    def read(self, slots: Tensor) -> Tensor:
+    def read(self, slots: Tensor, into: Tensor | None = None) -> Tensor:
         """A copy, [tokens, layers, words]."""
-        return self.rows.transpose(0, 1).index_select(0, slots)
+        return torch.index_select(self.rows.transpose(0, 1), 0, slots, out=into)
 
     def write(self, slots: Tensor, layers: range, words: Tensor) -> None:
         target = self.rows[layers.start : layers.stop].transpose(0, 1)

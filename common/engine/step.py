@@ -1,5 +1,6 @@
 """What a model sees of a step: positions, a place to store KV, and attention over the context."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,24 +13,11 @@ from common.engine.pool import KvPool, unpack
 from common.pages import Shard
 
 
-class StepContext:
-    def __init__(
-        self,
-        sequences: Sequence[SequenceRows],
-        pool: KvPool,
-        kernels: Kernels,
-        exchange: Exchange | None,
-        advance: Callable[[], None],
-    ) -> None:
-        self._pool, self._kernels, self._advance = pool, kernels, advance
-        shard = exchange.shard if exchange else Shard()
-        slots = [shard.slots(rows.local_positions, rows.pages, pool.page_slots) for rows in sequences]
-        self.positions = kernels.to_device(flatten([rows.local_positions for rows in sequences]))
+class StepContext(ABC):
+    def __init__(self, pool: KvPool, positions: Tensor, slots: Tensor) -> None:
+        self._pool, self.positions = pool, positions
         # Where each row's own KV goes in `stored`.
-        self.slots = kernels.to_device(np.concatenate(slots))
-        self._gathered = GatheredPages(sequences, pool, exchange) if exchange else None
-        self._sequences = self._gathered.sequences if self._gathered else sequences
-        self._page_tokens = pool.page_slots * shard.ranks
+        self.slots = slots
         self._attention: dict[int | None, Attention] = {}
 
     def stored(self, layer: int) -> dict[str, Tensor]:
@@ -38,14 +26,43 @@ class StepContext:
 
     def context(self, layer: int) -> dict[str, Tensor]:
         """The layer's tensors for whole sequences. Call once for each layer, in order, with or without rows."""
+        return self._pool.layers[layer]
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None = None) -> Tensor:
+        """Causal attention of [rows, heads, dim] over the layer's "kv"; gives [rows, heads * dim]."""
+        if window not in self._attention:
+            self._attention[window] = self._plan(window)
+        return self._attention[window](queries, self.context(layer)["kv"], scale)
+
+    @abstractmethod
+    def _plan(self, window: int | None) -> Attention: ...
+
+
+class PackedStep(StepContext):
+    """Any rows of any sequences, laid out on the host."""
+
+    def __init__(
+        self,
+        sequences: Sequence[SequenceRows],
+        pool: KvPool,
+        kernels: Kernels,
+        exchange: Exchange | None,
+        advance: Callable[[], None],
+    ) -> None:
+        shard = exchange.shard if exchange else Shard()
+        positions = flatten([rows.local_positions for rows in sequences])
+        slots = np.concatenate([shard.slots(rows.local_positions, rows.pages, pool.page_slots) for rows in sequences])
+        super().__init__(pool, kernels.to_device(positions), kernels.to_device(slots))
+        self._kernels, self._advance = kernels, advance
+        self._gathered = GatheredPages(sequences, pool, kernels, exchange) if exchange else None
+        self._sequences = self._gathered.sequences if self._gathered else sequences
+        self._page_tokens = pool.page_slots * shard.ranks
+
+    def context(self, layer: int) -> dict[str, Tensor]:
         self._advance()
         if self._gathered is None:
             return self._pool.layers[layer]
         return unpack(self._gathered.layer(layer), self._pool.layer_states[layer])
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None = None) -> Tensor:
-        """Causal attention of [rows, heads, dim] over the layer's "kv"; gives [rows, heads * dim]."""
-        if window not in self._attention:
-            visibility = causal(self._sequences, self._page_tokens, window)
-            self._attention[window] = self._kernels.plan_attention(visibility)
-        return self._attention[window](queries, self.context(layer)["kv"], scale)
+    def _plan(self, window: int | None) -> Attention:
+        return self._kernels.plan_attention(causal(self._sequences, self._page_tokens, window))

@@ -305,6 +305,28 @@ class Fragment(_message.Message):
 Global___Fragment: _TypeAlias = Fragment  # noqa: Y015
 
 @_typing.final
+class Region(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Region: _TypeAlias = Region  # noqa: Y015
+
+@_typing.final
 class KvFrame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -313,6 +335,7 @@ class KvFrame(_message.Message):
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     LAYER_COUNT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     layer_count: _builtins.int
     data: _builtins.bytes
@@ -321,6 +344,10 @@ class KvFrame(_message.Message):
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def positions(self) -> Global___Positions: ...
+    @_builtins.property
+    def staged(self) -> Global___Region:
+        """In place of data: where those bytes lie in the sender's staging buffer."""
+
     def __init__(
         self,
         *,
@@ -329,14 +356,41 @@ class KvFrame(_message.Message):
         first_layer: _builtins.int = ...,
         layer_count: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        staged: Global___Region | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "positions", b"positions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "positions", b"positions", "staged", b"staged"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "first_layer", b"first_layer", "layer_count", b"layer_count", "lease", b"lease", "positions", b"positions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "first_layer", b"first_layer", "layer_count", b"layer_count", "lease", b"lease", "positions", b"positions", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvFrame: _TypeAlias = KvFrame  # noqa: Y015
+
+@_typing.final
+class StagingOffer(_message.Message):
+    """The sender's staging buffer, for a receiver on the same machine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    handle: _builtins.bytes
+    """A CUDA IPC handle, and the buffer's offset in that allocation."""
+    token: _builtins.bytes
+    """What the buffer begins with."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.bytes = ...,
+        token: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StagingOffer: _TypeAlias = StagingOffer  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):
@@ -344,19 +398,25 @@ class Delivery(_message.Message):
 
     FRAGMENTS_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragment]: ...
     @_builtins.property
     def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvFrame]: ...
+    @_builtins.property
+    def offer(self) -> Global___StagingOffer:
+        """Comes alone, and is answered before any frame is sent as staged."""
+
     def __init__(
         self,
         *,
         fragments: _abc.Iterable[Global___Fragment] | None = ...,
         frames: _abc.Iterable[Global___KvFrame] | None = ...,
+        offer: Global___StagingOffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fragments", b"fragments", "frames", b"frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fragments", b"fragments", "frames", b"frames", "offer", b"offer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -364,18 +424,25 @@ Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
 
 @_typing.final
 class Receipt(_message.Message):
-    """Answers one Delivery."""
+    """Answers one Delivery. The sender may then reuse the regions of its staged frames."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MAPPED_FIELD_NUMBER: _builtins.int
+    mapped: _builtins.bool
+    """Set only in answer to an offer."""
     def __init__(
         self,
+        *,
+        mapped: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mapped", b"_mapped", "mapped", b"mapped"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mapped", b"_mapped", "mapped", b"mapped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mapped: _TypeAlias = _typing.Literal["mapped"]  # noqa: Y015
+    _WhichOneofArgType__mapped: _TypeAlias = _typing.Literal["_mapped", b"_mapped"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mapped) -> _WhichOneofReturnType__mapped | None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 

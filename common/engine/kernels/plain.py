@@ -1,6 +1,9 @@
 """Every kernel in plain torch: the interface, the fallback, and the twin that tuned kernels are tested against."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import Visibility
+from common.engine.batch import SingleQueries, Visibility
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 # (queries [rows, heads, dim], kv [slots, 2, kv_heads, dim], scale) -> [rows, heads * dim]
@@ -38,14 +41,49 @@ class RowSummary(NamedTuple):
     entropies: Tensor | None
 
 
+class ScoringHead(ABC):
+    """A head that can also score known tokens without storing any logits."""
+
+    # What `own_logprobs` takes for each row.
+    row_bytes: int
+
+    @abstractmethod
+    def __call__(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def own_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor: ...
+
+
+class PeerMemory(ABC):
+    """Device memory of another process."""
+
+    nbytes: int
+
+    @abstractmethod
+    def copy_to(self, target: Tensor, offset: int) -> None:
+        """Launches a copy that fills the target."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Kernels:
     page_slots = 16
     chunk_tokens = 512
     # All that the head holds at once: a tile of logits and the scratch to reduce it.
     head_budget_bytes = 42 << 20
+    largest_head_dim: int | None = None
+    # Whether decode should run over fixed buffers, through `capture`.
+    captures = False
+    # Whether `export_memory` and `import_memory` are worth trying.
+    shares_memory = False
+    # Names the card, among those of all machines.
+    card_id = ""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        # Of all products made by `linear`. It sets the room that a step's activations need.
+        self.widest_output = 0
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array if array.flags.writeable else array.copy()).to(self.device)
@@ -54,11 +92,35 @@ class Kernels:
         """Starts a copy. Calling the result, from any thread, waits for it."""
         return tensor.cpu().numpy
 
+    def fence(self) -> Callable[[], None]:
+        """Calling the result, from any thread, waits for all that was launched before."""
+        return lambda: None
+
+    def outbound(self) -> AbstractContextManager[None]:
+        """Work in this block follows all that was launched before it, and runs beside what comes after."""
+        return nullcontext()
+
+    def inbound(self) -> AbstractContextManager[None]:
+        """Work in this block runs beside all that was launched before it, and what comes after follows it."""
+        return nullcontext()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """The result repeats the work on whatever its tensors hold by then. The work may be run here too."""
+        return work
+
+    def export_memory(self, tensor: Tensor) -> bytes:
+        """What another process of this machine gives to `import_memory`. Both raise OSError if they cannot."""
+        raise OSError(f"{self.device.type} memory is not shared")
+
+    def import_memory(self, exported: bytes) -> PeerMemory:
+        raise OSError(f"{self.device.type} memory is not shared")
+
     def parameter(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype).contiguous()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Takes a checkpoint's [outputs, inputs] matrix, in any type."""
+        self.widest_output = max(self.widest_output, len(weight))
         return partial(F.linear, weight=self.parameter(weight), bias=None if bias is None else self.parameter(bias))
 
     def head(self, weight: Tensor) -> Linear:
@@ -113,6 +175,15 @@ class Kernels:
 
         return attend
 
+    def plan_single_queries(self, seen: SingleQueries) -> Attention:
+        """Like `plan_attention`, for work that is captured."""
+        tensors = seen.first_keys, seen.key_stops, seen.table_starts, seen.pages
+        first_keys, key_stops, table_starts, pages = (tensor.cpu().numpy() for tensor in tensors)
+        table_stops = table_starts - key_stops // -seen.page_tokens
+        tables = [pages[start:stop].tolist() for start, stop in zip(table_starts, table_stops, strict=True)]
+        rows = np.arange(len(tables) + 1)
+        return self.plan_attention(Visibility(rows, first_keys, key_stops, tables, seen.page_tokens))
+
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         """Logits are float32 and may be minus infinity. A row with a NaN gets a NaN log_sum."""
         peak = logits.amax(1)
@@ -127,6 +198,16 @@ class Kernels:
         if entropy:
             entropies = total.log() - (weights * shifted).sum(1) / total
         return RowSummary(peak, total.log(), group_peaks(logits), ranks, entropies)
+
+    def top_ids(self, logits: Tensor, group_peaks: Tensor, k: int) -> Tensor:
+        """[rows, k], best first. Ties go to the lower id."""
+        vocab_size = logits.shape[1]
+        every_group = torch.arange(group_peaks.shape[1], device=logits.device)
+        groups = _best(_order(group_peaks, every_group), min(k, len(every_group)))
+        ids = (groups[:, :, None] * ID_GROUP + torch.arange(ID_GROUP, device=logits.device)).flatten(1)
+        if vocab_size % ID_GROUP:  # ids past the end lose every tie
+            return _best(_order(logits.gather(1, ids % vocab_size).masked_fill_(ids >= vocab_size, -math.inf), ids), k)
+        return _best(_order(logits.gather(1, ids), ids), k)
 
     def sort_descending(self, logits: Tensor) -> Tensor:
         return logits.sort(1, descending=True).values
@@ -148,6 +229,16 @@ def group_peaks(logits: Tensor) -> Tensor:
     if whole == logits.shape[1]:
         return peaks
     return torch.cat([peaks, logits[:, whole:].amax(1, keepdim=True)], dim=1)
+
+
+def _order(values: Tensor, ids: Tensor) -> Tensor:
+    """Integers that sort as the values do, and then by falling id. torch's top-k breaks ties at will."""
+    bits = (values + 0.0).view(torch.int32)  # adding zero makes -0.0 equal 0.0
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - ids
+
+
+def _best(order: Tensor, k: int) -> Tensor:
+    return -order.topk(k, dim=1).values & 0xFFFFFFFF
 
 
 def _mix(bits: NDArray[np.uint32]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
@@ -50,6 +51,18 @@ def load_model(checkpoint: Checkpoint, kernels: Kernels, random_weights: bool) -
     if config.get("quantization_config"):
         raise StartupError(f"{checkpoint.name} is quantised, which is not supported. Use the unquantised checkpoint.")
     try:
-        return family(config, Weights(None if random_weights else checkpoint.weight_files, kernels.device), kernels)
+        model = family(config, Weights(None if random_weights else checkpoint.weight_files, kernels.device), kernels)
     except KeyError as key:
         raise StartupError(f"The config.json of {checkpoint.name} lacks {key}. Add it.") from None
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The weights of {checkpoint.name} do not fit this worker's share of {kernels.device}. Every worker "
+            "holds them whole: free some memory, or start fewer workers (--decode 0 is enough for scoring)."
+        ) from None
+    dim = max((state.shape[-1] for states in model.layer_states for state in states if state.name == "kv"), default=0)
+    if kernels.largest_head_dim and dim > kernels.largest_head_dim:
+        raise StartupError(
+            f"{checkpoint.name} has attention heads of size {dim}, but the GPU's kernels take at most "
+            f"{kernels.largest_head_dim}. Use --device cpu."
+        )
+    return model

@@ -1,0 +1,34 @@
+"""Tile shapes. They never depend on the batch, so neither do a prompt's bits."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Chip(NamedTuple):
+    # Hopper gets wider tiles in the head. All other tiles fit 99 KiB of shared memory, as on any chip since Ampere.
+    hopper: bool
+    multiprocessors: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def attention_tiling(dtype: torch.dtype, dim: int) -> Tiling:
+    """Rows are pairs of a query and a head; columns are keys."""
+    if dtype == torch.float32:
+        return Tiling(32, 16, 8, 2)
+    if dim > 128:
+        return Tiling(64, 32, 8, 2)
+    return Tiling(128, 64, 8, 3)
+
+
+def head_tiling(chip: Chip, dtype: torch.dtype) -> Tiling:
+    """Rows are tokens; columns are ids."""
+    if dtype == torch.float32:
+        return Tiling(32, 64, 8, 2)
+    return Tiling(128, 256 if chip.hopper else 128, 8, 3)

@@ -1,0 +1,84 @@
+"""The kernels under test: a card's, or the same Triton kernels in the interpreter when TRITON_INTERPRET is set."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.clusters import in_process, processes
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter has no arithmetic for bfloat16.
+DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETING else [torch.bfloat16])
+NARROW = "float16" if INTERPRETING else "bfloat16"
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
+needs_card_or_interpreter = pytest.mark.skipif(
+    not (INTERPRETING or torch.cuda.is_available()),
+    reason="torch sees no CUDA device; `pytest -m triton` runs this test in Triton's interpreter",
+)
+
+
+def open_kernels(dtype, hopper=True):
+    """`hopper` picks the interpreter's tiles. A card has its own."""
+    from common.engine.kernels.cuda.card import CudaKernels
+    from common.engine.kernels.cuda.fused import TritonKernels
+    from common.engine.kernels.cuda.tiling import Chip
+
+    if not INTERPRETING:
+        return CudaKernels(0, dtype, same_bits=False)
+    _mend_interpreter()
+    return TritonKernels(torch.device("cpu"), dtype, Chip(hopper, multiprocessors=2))
+
+
+@contextlib.contextmanager
+def serving(model, dtype, **flags):
+    """A cluster on those kernels."""
+    flags = {"dtype": dtype, "kv_tokens": 8192, "prefix_cache": False} | flags
+    if not INTERPRETING:
+        with processes(model, device="cuda", http=False, **flags) as cluster:
+            yield cluster
+        return
+    kernels = mock.patch("common.engine.engine.open_device", lambda *_: open_kernels(getattr(torch, dtype)))
+    with kernels, mock.patch("torch.nn.functional.linear", _row_by_row), in_process(model, **flags) as cluster:
+        yield cluster
+
+
+def _row_by_row(rows, weight, bias=None):
+    """Stands in for cuBLAS without split-K: a row's bits do not depend on its batch."""
+    products = (rows.double()[..., None, :] * weight.double()).sum(-1)
+    return (products if bias is None else products + bias).to(rows.dtype)
+
+
+@cache
+def _mend_interpreter():
+    from triton.runtime import interpreter
+
+    patch_tensor, run, lock = interpreter._patch_lang_tensor, interpreter.InterpretedFunction.run, threading.Lock()
+    patch_once = cache(interpreter._patch_lang)
+
+    def with_index(tensor, scope):
+        """Triton 3.6 takes a loop's bounds with int(array), which NumPy 2.4 refuses for an array of one element."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def run_alone(*values, **named):
+        """The interpreter's state is global, and a cluster in one process has several model threads."""
+        with lock:
+            return run(*values, **named)
+
+    def call(self, *values, **named):
+        """Patching the language anew at every call between Triton functions would take a third of the time."""
+        patch_once(self.fn)
+        return self.rewrite()(*values, **named)
+
+    interpreter._patch_lang_tensor = with_index
+    interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.__call__ = run_alone, call
+    # Another quarter would go to overflow checks whose results are read only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

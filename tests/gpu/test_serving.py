@@ -1,0 +1,33 @@
+"""Whole clusters on the Triton kernels. Sizes are small enough for the interpreter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from splitfill import Sampling, ScoreOptions
+from tests.gpu.backends import NARROW, needs_card_or_interpreter, serving
+from tests.gpu.bits import bits_of
+from tests.support import oracle
+
+pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
+EVERYTHING = ScoreOptions(top_k=2, rank=True, entropy=True, named_ids=[7, 3])
+
+
+@pytest.mark.parametrize(("family", "length"), [("qwen3", 12), ("mistral", 24), ("gpt2", 5)])
+def test_scores_and_decoding_match_transformers(tiny, family, length):
+    """Three choices leave a padding row in their bucket. Mistral's prompt is longer than its window."""
+    prompt, sampling = oracle.random_prompt(length, 0), Sampling(max_tokens=3, n=3, seed=1, ignore_eos=True)
+    with serving(tiny(family), "float32", overlap=True) as cluster:
+        generation = cluster.client.generate(prompt, sampling, prompt_scores=ScoreOptions(), output_scores=EVERYTHING)
+    assert [len(choice.token_ids) for choice in generation.choices] == [3, 3, 3]
+    oracle.assert_generation_matches(generation, tiny(family))
+
+
+def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):
+    prompt, other = oracle.random_prompt(70, 0), oracle.random_prompt(9, 1)
+    asked = [(prompt, ScoreOptions(start=60, top_k=2, rank=True, entropy=True)), (other, ScoreOptions())]
+    with serving(tiny("qwen2"), NARROW, decode=0) as cluster:
+        alone = [bits_of(cluster.client.score(*request)) for request in asked]
+    with serving(tiny("qwen2"), NARROW, decode=0, cp=3, chunk_tokens=47) as cluster, ThreadPoolExecutor() as threads:
+        together = list(threads.map(lambda request: bits_of(cluster.client.score(*request)), asked))
+    assert together == alone
