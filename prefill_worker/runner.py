@@ -91,7 +91,7 @@ class PrefillRunner:
     def _forward(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Callable[[], Iterator[tuple[Job, Event]]]]:
         """Hidden states, and a way to learn which jobs have any that are not finite, scored or not."""
         engine, kernels = self._engine, self._engine.kernels
-        sequences = [SequenceRows(self._own(chunk), chunk.stop, chunk.pages) for chunk in chunks]
+        sequences = [SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start) for chunk in chunks]
         if chunks:
             hidden = engine.forward(sequences, tokens, self._exchange)
         else:
@@ -101,7 +101,7 @@ class PrefillRunner:
         def faults() -> Iterator[tuple[Job, Event]]:
             if (flags := finite()).all():
                 return
-            for chunk, (own, _, _) in zip(chunks, sequences, strict=True):
+            for chunk, (own, *_) in zip(chunks, sequences, strict=True):
                 own_flags, flags = flags[: len(own)], flags[len(own) :]
                 if not own_flags.all():
                     yield chunk.job, not_finite(chunk.job.lease, chunk.stop)
