@@ -36,7 +36,7 @@ class Visibility(NamedTuple):
     page_tokens: int
 
 
-class SingleQueries(NamedTuple):
+class FixedVisibility(NamedTuple):
     """A Visibility with one query for each sequence, in tensors that are only read when attention runs."""
 
     first_keys: Tensor

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import SequenceRows, SingleQueries, join_tables
+from common.engine.batch import FixedVisibility, SequenceRows, join_tables
 from common.engine.kernels.plain import Attention, Kernels
 from common.engine.models import Model
 from common.engine.pool import KvPool
@@ -42,8 +42,8 @@ class _FixedStep(StepContext):
     def _plan(self, window: int | None) -> Attention:
         key_stops = self.positions + 1
         first_keys = (key_stops - window).clamp_min_(0) if window else torch.zeros_like(key_stops)
-        seen = SingleQueries(first_keys, key_stops, self._table_starts, self._pages, self._pool.page_slots)
-        return self._kernels.plan_single_queries(seen)
+        seen = FixedVisibility(first_keys, key_stops, self._table_starts, self._pages, self._pool.page_slots)
+        return self._kernels.plan_fixed_attention(seen)
 
 
 class DecodeGraphs:

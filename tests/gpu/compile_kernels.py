@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from common.engine.batch import SequenceRows, SingleQueries, causal
+from common.engine.batch import FixedVisibility, SequenceRows, causal
 from common.engine.kernels.cuda.fused import TritonKernels
 from common.engine.kernels.cuda.tiling import Chip
 from common.engine.kernels.plain import Norm
@@ -46,7 +46,7 @@ def products(kernels, dim, with_head):
     queries, kv = (torch.empty(shape, dtype=kernels.dtype) for shape in [(2, 32, dim), (64, 2, 8, dim)])
     index = torch.zeros(2, dtype=torch.int64)
     kernels.plan_attention(causal([SequenceRows(range(2), 2, [0])], 64, None))(queries, kv, 1.0)
-    kernels.plan_single_queries(SingleQueries(index, index, index, index, 64))(queries, kv, 1.0)
+    kernels.plan_fixed_attention(FixedVisibility(index, index, index, index, 64))(queries, kv, 1.0)
     if with_head:
         weight = torch.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=kernels.dtype)  # never touched, so it takes no memory
         kernels.head(weight).own_logprobs(weight[:2], index)

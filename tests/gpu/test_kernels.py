@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.engine.batch import SequenceRows, SingleQueries, causal, join_tables
+from common.engine.batch import FixedVisibility, SequenceRows, causal, join_tables
 from common.engine.kernels.plain import Kernels, Norm
 from common.pages import Shard
 from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_kernels
@@ -103,10 +103,10 @@ def test_split_attention(dtype, window, heads, kv_heads, dim):
     kv, sequences = paged(kernels, [range(at, at + 1) for at in (0, 128, 530)], kv_heads, dim, window)
     visibility = causal(sequences, PAGE, window)
     arrays = visibility.first_keys, visibility.key_stops, *join_tables(visibility.page_tables)
-    seen, queries = SingleQueries(*map(kernels.to_device, arrays), PAGE), noise(kernels, 3, heads, dim)
-    output = kernels.plan_single_queries(seen)(queries, kv, dim**-0.5)
+    seen, queries = FixedVisibility(*map(kernels.to_device, arrays), PAGE), noise(kernels, 3, heads, dim)
+    output = kernels.plan_fixed_attention(seen)(queries, kv, dim**-0.5)
     assert output.isfinite().all()
-    assert_close(output, plain.plan_single_queries(seen)(queries, kv, dim**-0.5))
+    assert_close(output, plain.plan_fixed_attention(seen)(queries, kv, dim**-0.5))
 
 
 def awkward_logits(kernels, vocab_size):

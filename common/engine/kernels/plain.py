@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import SingleQueries, Visibility
+from common.engine.batch import FixedVisibility, Visibility
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 # (queries [rows, heads, dim], kv [slots, 2, kv_heads, dim], scale) -> [rows, heads * dim]
@@ -175,7 +175,7 @@ class Kernels:
 
         return attend
 
-    def plan_single_queries(self, seen: SingleQueries) -> Attention:
+    def plan_fixed_attention(self, seen: FixedVisibility) -> Attention:
         """Like `plan_attention`, for work that is captured."""
         tensors = seen.first_keys, seen.key_stops, seen.table_starts, seen.pages
         first_keys, key_stops, table_starts, pages = (tensor.cpu().numpy() for tensor in tensors)

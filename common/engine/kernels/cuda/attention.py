@@ -14,7 +14,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import SingleQueries, Visibility, join_tables
+from common.engine.batch import FixedVisibility, Visibility, join_tables
 from common.engine.kernels.cuda.tiling import Chip, Tiling, attention_tiling
 from common.engine.kernels.plain import Attention, Kernels
 
@@ -205,7 +205,7 @@ def plan_packed(kernels: Kernels, visibility: Visibility) -> Attention:
     return attend
 
 
-def attend_in_parts(chip: Chip, seen: SingleQueries, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+def attend_in_parts(chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
     """The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
     (rows, heads, dim), kv_heads = queries.shape, kv.shape[2]
     parts = min(max(4 * chip.multiprocessors // (rows * kv_heads), _FEWEST_PARTS), _MOST_PARTS)

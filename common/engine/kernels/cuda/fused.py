@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import SingleQueries, Visibility
+from common.engine.batch import FixedVisibility, Visibility
 from common.engine.kernels.cuda import attention, layers, logits
 from common.engine.kernels.cuda.head import FusedHead
 from common.engine.kernels.cuda.tiling import Chip
@@ -37,7 +37,7 @@ class TritonKernels(Kernels):
     def plan_attention(self, visibility: Visibility) -> Attention:
         return attention.plan_packed(self, visibility)
 
-    def plan_single_queries(self, seen: SingleQueries) -> Attention:
+    def plan_fixed_attention(self, seen: FixedVisibility) -> Attention:
         return partial(attention.attend_in_parts, self._chip, seen)
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
