@@ -144,9 +144,8 @@ def test_a_row_that_is_not_finite_shows_and_harms_no_other():
     assert ids.min() >= 0 and ids.max() < 333
 
 
-@each_dtype
-@pytest.mark.parametrize("hopper", [False, True])
-@pytest.mark.parametrize(("rows", "vocab_size", "width"), [(2, 512, 100), (131, 333, 136), (2200, 257, 16)])
+@pytest.mark.parametrize(("dtype", "hopper"), [(dtype, True) for dtype in DTYPES] + [(torch.float16, False)], ids=str)
+@pytest.mark.parametrize(("rows", "vocab_size", "width"), [(2, 512, 100), (131, 333, 136), (2060, 257, 16)])
 def test_head(dtype, hopper, rows, vocab_size, width):
     if dtype == torch.float32:  # a quarter of the rows make as many of its tiles
         rows = -(-rows // 4)

@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,44 +21,44 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 # For one program. sm_80 itself has 163 KiB, but its tiles also serve the smaller chips of Ampere and Ada.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-INTERPRETED = ["tests/gpu/test_kernels.py", "tests/gpu/test_serving.py"]
 
 
-@pytest.fixture(scope="module")
-def output_of(tmp_path_factory):
-    """Starts both processes at once. output_of(name) waits for one to succeed."""
-    folder, children = tmp_path_factory.mktemp("triton"), {}
-    commands = {
-        "interpreter": ["pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / 'tmp'}", *INTERPRETED],
-        "compiler": ["tests.gpu.compile_kernels", *map(str, SHARED_BYTES)],
-    }
-    for name, command in commands.items():
-        environment = os.environ | {"TRITON_INTERPRET": str(int(name == "interpreter")), "CUDA_VISIBLE_DEVICES": ""}
-        with (folder / name).open("w") as log:
-            children[name] = subprocess.Popen(
-                [sys.executable, "-m", *command], cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT
-            )
+@contextmanager
+def running(log, interpret, *command):
+    """Gives a function that waits for the command to succeed, and returns its lines."""
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "CUDA_VISIBLE_DEVICES": ""}
+    with log.open("w") as output:
+        child = subprocess.Popen(
+            [sys.executable, "-m", *command], cwd=ROOT, env=environment, stdout=output, stderr=output
+        )
 
-    def wait(name):
-        status, output = children[name].wait(280), (folder / name).read_text()
-        assert status == 0, output
-        return output
+    def lines():
+        assert child.wait(280) == 0, log.read_text()
+        return log.read_text().splitlines()
 
-    yield wait
-    for child in children.values():
+    try:
+        yield lines
+    finally:
         child.kill()
         child.wait()
 
 
-def test_kernels_match_their_twins_and_serve_a_model_in_the_interpreter(output_of):
-    summary = output_of("interpreter").splitlines()[-1]
-    assert "passed" in summary and "skipped" not in summary
+def test_kernels_pass_in_the_interpreter_and_compile_for_ampere_and_hopper(tmp_path):
+    """One test, so that its processes run side by side. Without conftest.py, none of transformers is imported."""
+    tests = ["pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"]
+    with (
+        running(tmp_path / "serving.log", True, *tests, "tests/gpu/test_serving.py") as served,
+        running(tmp_path / "kernels.log", True, *tests, "--noconftest", "tests/gpu/test_kernels.py") as compared,
+        running(tmp_path / "compiler.log", False, "tests.gpu.compile_kernels", *map(str, SHARED_BYTES)) as compiled,
+    ):
+        reports = [json.loads(line) for line in compiled() if line.startswith("{")]
+        for capability in SHARED_BYTES:
+            check_compiled([report for report in reports if report["capability"] == capability], capability)
+        for summary in (compared()[-1], served()[-1]):
+            assert "passed" in summary and "skipped" not in summary
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits_shared_memory(output_of, capability):
-    reports = [json.loads(line) for line in output_of("compiler").splitlines() if line.startswith("{")]
-    compiled = [report for report in reports if report["capability"] == capability]
+def check_compiled(compiled, capability):
     source = "".join(path.read_text() for path in (ROOT / "common/engine/kernels/cuda").glob("*.py"))
     launched = {name for name in re.findall(r"@triton\.jit.*\ndef (\w+)", source) if f" {name}[" in source}
     assert {report["kernel"] for report in compiled} == launched
