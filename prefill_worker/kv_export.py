@@ -40,8 +40,8 @@ class KvExporter:
     def _copy(self, job: Job, positions: range, slots: Tensor) -> Callable[[], Iterator[KvFrame]]:
         """To the staging buffer if it has room and the destination may be able to read it, or else to the host."""
         pool, staging = self._engine.pool, self._engine.staging
-        wanted = staging is not None and job.destination not in staging.refused_by
-        if staging and wanted and (region := staging.take(len(positions) * pool.token_bytes)):
+        nbytes = len(positions) * pool.token_bytes
+        if staging and job.destination not in staging.refused_by and (region := staging.take(nbytes)):
             pool.read(slots, staging.words(region).view(len(positions), len(pool.layers), -1))
             return lambda: iter([KvFrame(job.lease, positions, range(len(pool.layers)), region)])
         words = self._engine.kernels.to_host(pool.read(slots))
