@@ -74,7 +74,7 @@ def test_a_kv_frame_is_taken_only_if_it_fits_the_reservation(positions, first_la
 def test_frames_stay_small_even_when_one_token_is_larger():
     words = np.arange(3 * 5 * 100_000, dtype=np.int32).reshape(3, 5, 100_000)
     rebuilt = np.zeros_like(words)
-    for sent in frames_of(JOB, range(1, 7, 2), words):
+    for sent in frames_of(JOB.lease, range(1, 7, 2), words):
         frame = wire.read_frame(wire.write_frame(sent))
         assert frame.data.nbytes <= FRAME_BYTES
         (position,) = frame.positions
