@@ -74,8 +74,9 @@ def kernels_for(capability, dtype):
 
 if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
-        # For each tiling, the head size that takes the most shared memory.
         products(kernels_for(capability, torch.bfloat16), 128, with_head=True)
-        products(kernels_for(capability, torch.float16), 256, with_head=False)
-        products(kernels_for(capability, torch.float32), 256, with_head=True)
         the_rest(kernels_for(capability, torch.bfloat16))
+        # The other tilings are the same on every chip, so the one with less shared memory is their test.
+        if capability != 90:
+            products(kernels_for(capability, torch.float16), 256, with_head=False)
+            products(kernels_for(capability, torch.float32), 256, with_head=True)
