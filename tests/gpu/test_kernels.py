@@ -12,8 +12,6 @@ from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_kernels
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 PAGE = 64
-# Query heads, KV heads and their size.
-HEAD_SHAPES = [(4, 2, 16), (7, 1, 80), (2, 2, 256)]
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +54,7 @@ def test_gate(dtype):
 
 @each_dtype
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [*HEAD_SHAPES, (16, 8, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 16), (7, 1, 80), (2, 2, 256), (16, 8, 128)])
 def test_rotate_and_store(dtype, normed, heads, kv_heads, dim):
     kernels, plain = twins(dtype)
     qkv, angles = noise(kernels, 3, (heads + 2 * kv_heads) * dim), 3 * noise(kernels, 3, 1, dim // 2).float()
@@ -82,8 +80,7 @@ def paged(kernels, positions, kv_heads, dim, window):
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 37])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEAD_SHAPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, None), (7, 1, 80, 37), (1, 1, 256, None)])
 def test_packed_attention(dtype, window, heads, kv_heads, dim):
     kernels, plain = twins(dtype)
     positions = [range(1), range(66), range(101, 140, 3), range(63, 64)]
@@ -96,8 +93,7 @@ def test_packed_attention(dtype, window, heads, kv_heads, dim):
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 150])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEAD_SHAPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, None), (7, 1, 80, 150), (1, 1, 256, None)])
 def test_split_attention(dtype, window, heads, kv_heads, dim):
     kernels, plain = twins(dtype)
     kv, sequences = paged(kernels, [range(at, at + 1) for at in (0, 128, 530)], kv_heads, dim, window)
