@@ -1,5 +1,8 @@
 """Tiny random checkpoints of each family, written by transformers."""
 
+import json
+from pathlib import Path
+
 import tokenizers
 import torch
 import transformers
@@ -10,6 +13,18 @@ DISTILGPT2 = "distilbert/distilgpt2"
 VOCAB_SIZE = 333
 EOS = 0
 MAX_LEN = 1024
+# Of the SentencePiece-style tokenizer; the byte-level one adds none.
+BOS = 1
+CHAT_TEMPLATE = """\
+{{ bos_token or '' }}
+{%- for message in messages %}
+    {% if message.role not in ('system', 'user', 'assistant') %}
+        {{ raise_exception('There is no role ' + message.role) }}
+    {% endif %}
+[{{ message.role }}] {{ message.content | trim }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}[assistant]{{ mood }}{% endif %}"""
+_CORPUS = ["the quick brown fox jumps over the lazy dog, and then the other dog says hello to the world"] * 3
 
 # Weights are drawn wide, so that scores differ enough between positions to expose a shift.
 _COMMON = {"vocab_size": VOCAB_SIZE, "initializer_range": 0.2, "bos_token_id": EOS, "eos_token_id": EOS}
@@ -61,12 +76,36 @@ def write_checkpoint(folder, family, seed=0, **overrides):
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
                 parameter.add_(0.2 * torch.randn_like(parameter))
     model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
-    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder, byte_level_tokenizer())
     return str(folder)
+
+
+def write_tokenizer(folder, tokenizer, **settings):
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>", "chat_template": CHAT_TEMPLATE}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(config | settings))
 
 
 def byte_level_tokenizer():
     tokenizer = tokenizers.ByteLevelBPETokenizer()
-    corpus = ["the quick brown fox jumps over the lazy dog, and then the other dog says hello to the world"] * 3
-    tokenizer.train_from_iterator(corpus, vocab_size=300, special_tokens=["<eos>"], show_progress=False)
+    tokenizer.train_from_iterator(_CORPUS, vocab_size=300, special_tokens=["<eos>"], show_progress=False)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: it adds BOS and a leading space, and falls back to bytes."""
+    learner = tokenizers.SentencePieceBPETokenizer()
+    learner.train_from_iterator(_CORPUS, vocab_size=70, special_tokens=[], show_progress=False)
+    learned = json.loads(learner.to_str())["model"]
+    pieces = ["<eos>", "<bos>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(merge) for merge in learned["merges"]]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(["<eos>", "<bos>"])
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
     return tokenizer

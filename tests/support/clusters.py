@@ -87,6 +87,11 @@ class Services(contextlib.ExitStack):
     def address(self):
         return f"127.0.0.1:{self.port()}"
 
+    @staticmethod
+    def accepts(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
     def start(self, module, assignment):
         """Returns the service's task and its lifecycle."""
         lifecycle = Lifecycle()

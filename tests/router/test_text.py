@@ -1,0 +1,73 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from router.text import OutputText, Vocabulary
+from splitfill import StartupError
+from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
+
+TEXTS = st.text(st.sampled_from("the dog \n\t\0é你好，🦊\u0301") | st.characters(codec="utf-8", exclude_characters="▁"))
+
+
+@pytest.fixture(scope="module", params=[byte_level_tokenizer, sentencepiece_tokenizer])
+def vocabulary(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    request.param().save(str(path))
+    return Vocabulary(path, VOCAB_SIZE)
+
+
+def written(vocabulary, tokens, stops=()):
+    """The pieces that a stream of these tokens sends, and whether a stop string ended it."""
+    text, pieces = OutputText(vocabulary, stops, skip_special=True), []
+    for count, token in enumerate(tokens, 1):
+        stopped = text.push(token, silent=False, last=count == len(tokens), may_stop=True)
+        pieces += text.take(finished=stopped or count == len(tokens))
+        if stopped:
+            assert len(pieces) == count
+            return pieces, True
+    return pieces, False
+
+
+@given(text=TEXTS.filter(bool), special=st.booleans())
+def test_pieces_join_to_the_text(vocabulary, text, special):
+    ids, pieces = vocabulary.encode(text, special)
+    assert len(ids) == len(pieces)
+    assert "".join(pieces) == text
+
+
+@given(text=TEXTS.filter(bool))
+def test_ids_decode_to_the_text(vocabulary, text):
+    ids, _ = vocabulary.encode(text, add_special_tokens=False)
+    assert "".join(vocabulary.prompt_texts(ids)) == text
+
+
+def test_a_split_character_belongs_to_its_last_token(vocabulary):
+    ids, pieces = vocabulary.encode("你好", add_special_tokens=False)
+    assert pieces[-6:] == vocabulary.prompt_texts(ids)[-6:] == ["", "", "你", "", "", "好"]
+
+
+def test_every_id_has_a_label_of_its_own(vocabulary):
+    assert len(set(vocabulary.labels)) == VOCAB_SIZE
+    assert "bytes:\\xe4" in vocabulary.labels
+    assert vocabulary.labels[-1] == f"token_id:{VOCAB_SIZE - 1}"
+
+
+@given(tokens=st.lists(st.integers(2, VOCAB_SIZE - 1), min_size=1))
+def test_output_is_its_bytes_decoded_at_once(vocabulary, tokens):
+    pieces, _ = written(vocabulary, tokens)
+    assert len(pieces) == len(tokens)
+    assert "".join(pieces) == b"".join(vocabulary.token_bytes[token] for token in tokens).decode(errors="replace")
+
+
+@given(text=st.text("the 你", min_size=1), stop=st.text("the 你", min_size=1, max_size=4))
+def test_output_ends_where_a_stop_string_begins(vocabulary, text, stop):
+    tokens, _ = vocabulary.encode(text, add_special_tokens=False)
+    whole = "".join(written(vocabulary, tokens)[0])
+    pieces, stopped = written(vocabulary, tokens, [stop])
+    assert ("".join(pieces), stopped) == (whole.partition(stop)[0], stop in whole)
+
+
+def test_a_broken_tokenizer_is_named(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(StartupError, match=r"tokenizer\.json is not a tokenizer"):
+        Vocabulary(tmp_path / "tokenizer.json", VOCAB_SIZE)
