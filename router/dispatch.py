@@ -33,6 +33,7 @@ class _Attempt:
     prefill: Peer | None = None
     decode: Peer | None = None
     admitted: bool = False
+    admitted_s: float | None = None
     filled: bool = False
 
 
@@ -51,6 +52,8 @@ class Dispatcher:
         self.fleet = fleet
         self.retractions = 0
         self.worker_losses = 0
+        self.kv_transfers = self.kv_transfer_bytes = self.transfer_failures = 0
+        self.kv_transfer_s = 0.0
         self._intake_address, self._max_requests, self._max_losses = intake_address, max_requests, max_worker_losses
         self._requests: dict[str, _Tracked] = {}
         self._attempts: dict[Lease, _Attempt] = {}
@@ -146,11 +149,14 @@ class Dispatcher:
             case Outcome.RESERVED:
                 self._prefill_for_decode(attempt, peer)
             case Outcome.ADMITTED:
-                attempt.admitted = True
+                attempt.admitted, attempt.admitted_s = True, self._now_s
                 if request.cached_tokens is None:  # a later attempt finds what the first one computed
                     request.cached_tokens = min(event.cached_tokens, request.job.prompt_length)
                 self._settle(attempt)
             case Outcome.FILLED:
+                self.kv_transfers += 1
+                self.kv_transfer_bytes += len(attempt.job.tokens) * peer.identity.kv_bytes_per_token
+                self.kv_transfer_s += self._now_s - (attempt.admitted_s or self._now_s)
                 attempt.filled = True
                 self._due_s.pop(event.lease, None)
                 self._settle(attempt)
@@ -270,6 +276,7 @@ class Dispatcher:
     def _undelivered(self, attempt: _Attempt, message: str) -> None:
         request = attempt.owner.request
         request.delivery_failures += 1
+        self.transfer_failures += 1
         if request.delivery_failures > self._max_losses:
             self._end(attempt.owner, UnavailableError(message))
         else:
