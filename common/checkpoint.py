@@ -65,6 +65,23 @@ class Checkpoint:
     def tokenizer_file(self) -> Path | None:
         return self.file("tokenizer.json")
 
+    def chat_templates(self) -> dict[str, str]:
+        """Jinja sources by name. Most models have one, "default"."""
+        if path := self.file("chat_template.jinja"):
+            return {"default": path.read_text("utf-8-sig", "replace")}
+        found = self._tokenizer_config.get("chat_template") or []
+        return {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
+
+    def special_tokens(self) -> dict[str, str]:
+        """bos_token and the like, which chat templates refer to."""
+        named = (self._json("special_tokens_map.json") or {}) | self._tokenizer_config
+        texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
+        return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        return self._json("tokenizer_config.json") or {}
+
     @cached_property
     def weight_files(self) -> list[Path]:
         if whole := self.file("model.safetensors"):

@@ -9,8 +9,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
+from common import security
 from common.messages import FRAME_BYTES
 from common.process import HEARTBEAT_S
+from splitfill._channels import open_async_channel
 from splitfill.errors import StartupError
 from splitfill.launcher import SILENCE_LIMIT_S
 
@@ -32,21 +34,32 @@ LINK_ERRORS = (grpc.RpcError, grpc.aio.BaseError, ConnectionError, TimeoutError,
 
 
 def connect(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    guard = security.cluster_guard()
+    options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", security.CLUSTER_NAME)]
+    return open_async_channel(address, guard.key, guard.channel_tls, options if guard.channel_tls else _CHANNEL_OPTIONS)
 
 
-def new_server(options: Sequence[tuple[str, int]] = _LARGEST_MESSAGE) -> grpc.aio.Server:
+def new_server(
+    options: Sequence[tuple[str, int]] = _LARGEST_MESSAGE, guard: security.Guard | None = None
+) -> grpc.aio.Server:
+    """Without a guard of its own, here and in `listening`, a server has the cluster's."""
+    interceptors = (guard or security.cluster_guard()).interceptors()
     # gRPC would otherwise let two servers share a port.
-    return grpc.aio.server(options=[("grpc.so_reuseport", 0), *options])
+    return grpc.aio.server(options=[("grpc.so_reuseport", 0), *options], interceptors=interceptors)
 
 
 @asynccontextmanager
-async def listening(server: grpc.aio.Server, address: str) -> AsyncIterator[health.aio.HealthServicer]:
+async def listening(
+    server: grpc.aio.Server, address: str, guard: security.Guard | None = None
+) -> AsyncIterator[health.aio.HealthServicer]:
     """Serves, with standard health checks, until the block ends."""
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     try:
-        server.add_insecure_port(address)
+        if tls := (guard or security.cluster_guard()).server_tls:
+            server.add_secure_port(address, tls)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}. Stop what uses it, or choose another port.") from None
     await server.start()

@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from common.security import guard_cluster
 from splitfill.errors import StartupError
 from splitfill.launcher import LOG_FORMAT
 from splitfill.settings import Assignment
@@ -75,10 +76,13 @@ async def _main(service: Service, assignment: Assignment) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lifecycle.stopping.set)
     heartbeat = asyncio.create_task(beat())
     try:
+        guard_cluster(assignment.settings)
         await service(assignment, lifecycle)
         status = 0
     except* StartupError as errors:
         tell(error=str(errors.exceptions[0]))
+        if assignment.status_fd is None:
+            logger.error("%s", errors.exceptions[0])
     except* PeerLostError as errors:
         logger.error("%s", errors.exceptions[0])
     except* Exception:

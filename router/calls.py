@@ -1,23 +1,33 @@
 """A client's call, whatever API it came through: from a request to a stream of parts."""
 
 import asyncio
+import logging
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 from typing import NamedTuple
 
+from common.jobs import PROMPT
 from router.dispatch import Dispatcher
 from router.reading import Reader, Span
 from router.request import Request
-from router.text import OutputText
-from router.validation import Prepared, ServedModel, prepare
+from router.statistics import Statistics
+from router.validation import Prepared, ServedModel, Tally, prepare
 from splitfill.errors import DeadlineExceededError, SplitfillError, UnavailableError
 from splitfill.results import Usage
 from splitfill.v1 import inference_pb2 as pb
 
 # A larger request is tokenized and checked on a thread, so that it holds up no stream.
 _INLINE_BYTES = 4096
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+
+logger = logging.getLogger(__name__)
+
+
+def request_id(offered: object = None) -> str:
+    """The client's own id, if it is safe in a header and a log, or else a new one."""
+    return offered if isinstance(offered, str) and _PLAIN_ID.fullmatch(offered) else uuid.uuid4().hex
 
 
 class Part(NamedTuple):
@@ -30,44 +40,57 @@ class Calls:
         self.model, self.dispatcher, self.timeout_s = model, dispatcher, timeout_s
         self.draining = False
         self.open: set[Call] = set()
+        self.statistics = Statistics()
 
     def obstacle(self) -> str | None:
         """Why the server is not ready, if it is not."""
         return "The server is stopping." if self.draining else self.dispatcher.fleet.obstacle()
 
-    async def start(self, request: pb.GenerateRequest) -> "Call":
-        """The caller must close the call, however it ends."""
-        longest = self.dispatcher.fleet.longest_generation()
-        jobs = partial(prepare, request, self.model, longest_generation=longest)
-        return await self.start_prepared(jobs, request, small=request.ByteSize() <= _INLINE_BYTES)
+    async def start(self, *requests: pb.GenerateRequest, call_id: str | None = None) -> "Call":
+        """The caller must close the call, however it ends. Prompts are numbered through all the requests."""
+        longest, tally = self.dispatcher.fleet.longest_generation(), Tally()
+
+        def jobs(name: str, arrival_s: float) -> list[Prepared]:
+            return [each for one in requests for each in prepare(one, self.model, name, arrival_s, longest, tally)]
+
+        small = sum(request.ByteSize() for request in requests) <= _INLINE_BYTES
+        return await self.start_prepared(jobs, call_id, small)
 
     async def start_prepared(
-        self, jobs: Callable[[str, float], list[Prepared]], request: pb.GenerateRequest, small: bool = False
+        self, jobs: Callable[[str, float], list[Prepared]], call_id: str | None = None, small: bool = False
     ) -> "Call":
-        """`jobs` gets the call's id and time of arrival. `request` only says how results are read."""
-        self.dispatcher.check_room(1)
-        call_id, arrival_s = uuid.uuid4().hex, time.time()
-        prepared = jobs(call_id, arrival_s) if small else await asyncio.to_thread(jobs, call_id, arrival_s)
-        if self.draining:
-            raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
-        return Call(self, call_id, request, prepared)
+        """`jobs` gets a name for its leases, which no client can choose, and the time of arrival."""
+        name, arrival_s, call_id = uuid.uuid4().hex, time.time(), request_id(call_id)
+        try:
+            self.dispatcher.check_room(1)
+            prepared = jobs(name, arrival_s) if small else await asyncio.to_thread(jobs, name, arrival_s)
+            if self.draining:
+                raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
+            return Call(self, call_id, prepared)
+        except SplitfillError as error:
+            self.refused(call_id, error.http_status)
+            raise
+
+    def refused(self, call_id: str, status: int) -> None:
+        self.statistics.requests["refused"] += 1
+        logger.info("Request %s refused with status %d", call_id, status)  # the reason may quote the prompt
 
 
 class Call:
-    def __init__(self, calls: Calls, call_id: str, request: pb.GenerateRequest, prepared: list[Prepared]) -> None:
+    def __init__(self, calls: Calls, call_id: str, prepared: list[Prepared]) -> None:
         self.id, self._calls, self._dispatcher = call_id, calls, calls.dispatcher
-        self.choices = request.sampling.n or 1
+        self.jobs = [each.job for each in prepared]
+        # Of what has been read so far.
+        self.prompt_tokens = self.output_tokens = self.cached_tokens = 0
+        self._started_s = time.monotonic()
+        self._last_output_s: dict[tuple[int, int], float] = {}
         self._changed: dict[Request, None] = {}
         self._wake = asyncio.Event()
         self._error: SplitfillError | None = None
-        new_text = None
-        if (vocabulary := calls.model.vocabulary) and (request.return_text or request.sampling.stop):
-            skip_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
-            new_text = partial(OutputText, vocabulary, list(request.sampling.stop), skip_special)
         self._readers: dict[Request, tuple[int, Reader]] = {}
-        for index, (job, texts) in enumerate(prepared):
+        for index, (job, texts, choices, new_text) in enumerate(prepared):
             one = Request(job, self._on_change)
-            self._readers[one] = index, Reader(one, self.choices, texts, new_text, self._dispatcher.stop_choice)
+            self._readers[one] = index, Reader(one, choices, texts, new_text, self._dispatcher.stop_choice)
         self._dispatcher.submit(list(self._readers))
         self._dispatcher.place()
         calls.open.add(self)
@@ -99,6 +122,7 @@ class Call:
                             yield batch
                             batch, size = [], 0
                             await asyncio.sleep(0)
+                        self._count(index, piece)
                         batch.append(Part(index, piece))
                         size += 64 + (piece.size_bytes if isinstance(piece, Span) else 0)
             if self._error:
@@ -111,7 +135,9 @@ class Call:
         """Ends whatever is left of the call. Closing twice is harmless."""
         if self._timer:
             self._timer.cancel()
-        self._calls.open.discard(self)
+        if self in self._calls.open:
+            self._calls.open.remove(self)
+            self._report(self._error or error)
         if self._readers:
             self._error = self._error or error or SplitfillError("The call was closed.")
             readers, self._readers = self._readers, {}
@@ -119,6 +145,35 @@ class Call:
                 self._dispatcher.remove(request)
             self._dispatcher.place()
             self._wake.set()
+
+    def _count(self, index: int, content: Span | Usage) -> None:
+        statistics = self._calls.statistics
+        if isinstance(content, Usage):
+            self.cached_tokens += content.cached_tokens
+            statistics.cached_tokens += content.cached_tokens
+        elif content.choice == PROMPT:
+            self.prompt_tokens += len(content.records)
+            statistics.prompt_tokens += len(content.records)
+        elif count := len(content.records):
+            self.output_tokens += count
+            statistics.output_tokens += count
+            now_s = time.monotonic()
+            if last_s := self._last_output_s.get((index, content.choice)):
+                statistics.between_tokens_s.observe((now_s - last_s) / count, count)
+            else:
+                statistics.first_token_s.observe(now_s - self._started_s)
+            self._last_output_s[index, content.choice] = now_s
+
+    def _report(self, error: SplitfillError | None) -> None:
+        outcome = "failed" if error else "cancelled" if self._readers else "finished"
+        duration_s = time.monotonic() - self._started_s
+        self._calls.statistics.requests[outcome] += 1
+        self._calls.statistics.request_s.observe(duration_s)
+        if error:
+            logger.warning("Request %s failed after %.3f s: %s", self.id, duration_s, error)
+        else:
+            line = "Request %s %s after %.3f s: %d prompt tokens (%d cached), %d output tokens"
+            logger.info(line, self.id, outcome, duration_s, self.prompt_tokens, self.cached_tokens, self.output_tokens)
 
     def _on_change(self, request: Request) -> None:
         self._error = self._error or request.error

@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection
 
 from common.jobs import PROMPT
 from common.links import LINK_ERRORS, new_server
-from router.calls import Call, Calls, Part
+from common.security import Guard
+from router.calls import Call, Calls, Part, request_id
 from router.items import item_scores, prepare_items
 from router.reading import Span
 from router.validation import MAX_BODY_BYTES
@@ -27,13 +28,14 @@ _PENDING_CALLS = 100_000
 _REASON_CODES: dict[str | None, Any] = {name: code for code, name in FINISH_REASONS.items()}
 
 
-def public_server(calls: Calls) -> grpc.aio.Server:
+def public_server(calls: Calls, guard: Guard) -> grpc.aio.Server:
     server = new_server(
         [
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
             ("grpc.server.max_pending_requests", _PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
-        ]
+        ],
+        guard,
     )
     add_InferenceServicer_to_server(_Inference(calls), server)
     reflection.enable_server_reflection([SERVICE_NAME, "grpc.health.v1.Health", reflection.SERVICE_NAME], server)
@@ -70,7 +72,7 @@ class _Inference(InferenceServicer):
 
     async def ScoreItems(self, request: pb.ScoreItemsRequest, context: Any) -> None:  # type: ignore[override]
         jobs = partial(prepare_items, request, self._calls.model)
-        await _stream(self._calls.start_prepared(jobs, pb.GenerateRequest()), item_scores, context)
+        await _stream(partial(self._calls.start_prepared, jobs), item_scores, context)
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Any) -> pb.FlushCacheReply:
         self._calls.dispatcher.fleet.flush_cache()
@@ -84,12 +86,16 @@ class _Inference(InferenceServicer):
                     _add(reply, part, with_outputs, request.return_text)
                 yield reply
 
-        await _stream(self._calls.start(request), replies, context)
+        await _stream(partial(self._calls.start, request), replies, context)
 
 
-async def _stream(starting: Awaitable[Call], messages: Callable[[Call], AsyncIterator[object]], context: Any) -> None:
+async def _stream(
+    start: Callable[..., Awaitable[Call]], messages: Callable[[Call], AsyncIterator[object]], context: Any
+) -> None:
+    call_id = request_id(dict(context.invocation_metadata()).get("x-request-id"))
+    context.set_trailing_metadata((("x-request-id", call_id),))
     try:
-        with closing(await starting) as call:
+        with closing(await start(call_id=call_id)) as call:
             async for message in messages(call):
                 await context.write(message)
     except SplitfillError as error:

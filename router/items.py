@@ -60,7 +60,7 @@ async def item_scores(call: Call) -> AsyncIterator[pb.ItemScores]:
         for index, content in batch:
             if isinstance(content, Usage):
                 yield _summary(index, np.concatenate(scored.pop(index)), content)
-            elif content.choice == PROMPT and "logprobs" in (content.records.dtype.names or ()):
+            elif content.choice == PROMPT and content.scored:
                 scored[index].append(content.records)
 
 

@@ -18,6 +18,22 @@ class Span(NamedTuple):
     records: Records
     texts: list[str] | None
     finish_reason: Literal["stop", "length"] | None = None
+    # With the reason "stop": the string or token id that was met.
+    stopped_by: str | int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.records)
+
+    @property
+    def scored(self) -> bool:
+        return "logprobs" in (self.records.dtype.names or ())
+
+    def cut(self, start: int, stop: int) -> "Span":
+        """Those of its positions that lie between these."""
+        rows = slice(max(0, start - self.start), max(0, stop - self.start))
+        ending = (self.finish_reason, self.stopped_by) if stop >= self.stop else (None, None)
+        return Span(self.choice, self.start + rows.start, self.records[rows], self.texts and self.texts[rows], *ending)
 
     @property
     def size_bytes(self) -> int:
@@ -29,10 +45,8 @@ class Span(NamedTuple):
         if len(self.records) <= rows:
             yield self
             return
-        for first in range(0, len(self.records), rows):
-            piece = slice(first, first + rows)
-            reason = self.finish_reason if piece.stop >= len(self.records) else None
-            yield Span(self.choice, self.start + first, self.records[piece], self.texts and self.texts[piece], reason)
+        for first in range(self.start, self.stop, rows):
+            yield self.cut(first, first + rows)
 
 
 class Reader:
@@ -103,7 +117,9 @@ class Reader:
         if unscored < len(records):
             spans.append(Span(choice, start + unscored, records[unscored:], texts and texts[unscored:]))
         if reason:
-            spans[-1] = spans[-1]._replace(finish_reason=reason)
+            stop_string = self._texts[choice].stopped_by if choice in self._texts else None
+            stopped_by = (stop_string or int(records["token_ids"][-1])) if reason == "stop" else None
+            spans[-1] = spans[-1]._replace(finish_reason=reason, stopped_by=stopped_by)
         return spans
 
     def _decode(self, choice: int) -> None:

@@ -1,8 +1,10 @@
 """The router, as a service."""
 
 import asyncio
+import logging
 import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
@@ -13,6 +15,7 @@ from common.jobs import Lease
 from common.links import listening, new_server, until_one_ends
 from common.messages import Fragment, KvFrame
 from common.process import Lifecycle
+from common.security import public_guard
 from router.calls import Calls
 from router.dispatch import Dispatcher
 from router.grpc_api import SERVICE_NAME, public_server
@@ -37,6 +40,13 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     model = ServedModel(
         settings.name, checkpoint.vocab_size, checkpoint.max_model_len, checkpoint.generation_config, vocabulary
     )
+    if settings.http:
+        from router.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
+
+        model = replace(model, chat_template=ChatTemplate(checkpoint.chat_templates(), checkpoint.special_tokens()))
+    if settings.log_requests:
+        logging.getLogger(Calls.__module__).setLevel(logging.INFO)
+    guard = public_guard(settings)
     peers = [Peer("prefill", address) for address in assignment.prefill_addresses]
     peers += [Peer("decode", address) for address in assignment.decode_addresses]
     fleet = Fleet(checkpoint.fingerprint(), peers, settings.prefix_cache)
@@ -45,14 +55,15 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     calls = Calls(model, dispatcher, settings.request_timeout)
 
     async with AsyncExitStack() as servers:
-        intake, public = new_server(), public_server(calls)
+        intake, public = new_server(), public_server(calls, guard)
         add_IntakeServicer_to_server(_intake(dispatcher), intake)
         await servers.enter_async_context(listening(intake, assignment.address))
-        health = await servers.enter_async_context(listening(public, join_address(settings.host, settings.grpc_port)))
+        public_address = join_address(settings.host, settings.grpc_port)
+        health = await servers.enter_async_context(listening(public, public_address, guard))
         if settings.http:
             from router.http.server import serving_http  # a router for gRPC alone needs no HTTP library
 
-            await servers.enter_async_context(serving_http(calls, settings.host, settings.port, _GRACE_S))
+            await servers.enter_async_context(serving_http(calls, settings, _GRACE_S))
         await until_one_ends(
             *(keep_attached(peer, dispatcher) for peer in peers),
             _keep_time(calls, health, lifecycle, launched=assignment.status_fd is not None),

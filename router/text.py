@@ -61,6 +61,10 @@ class Vocabulary:
         cuts[-1] = len(text)
         return encoding.ids, [text[start:stop] for start, stop in zip([0, *cuts], cuts, strict=False)]
 
+    def names(self, tokens: Sequence[int]) -> list[str]:
+        """As tokenizer.json spells them."""
+        return [self._tokenizer.id_to_token(token) or "" for token in tokens]
+
     def prompt_texts(self, tokens: Sequence[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         texts = [decoder.decode(self.token_bytes[token]) for token in tokens]
@@ -71,41 +75,68 @@ class Vocabulary:
         return texts
 
 
+class Trimmed(str):
+    """The text of a token that does not add all its bytes to the output. `data` is what it does add."""
+
+    data: bytes
+
+    def __new__(cls, text: str, data: bytes) -> "Trimmed":
+        trimmed = super().__new__(cls, text)
+        trimmed.data = data
+        return trimmed
+
+
 class OutputText:
     """One choice's text. It holds back tokens whose text may turn out to begin a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], skip_special: bool) -> None:
-        self._vocabulary, self._stops = vocabulary, stops
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Sequence[str], skip_special: bool, include_stop: bool = False
+    ) -> None:
+        self.stopped_by: str | None = None
+        self._vocabulary, self._stops, self._include_stop = vocabulary, stops, include_stop
         self._skipped = vocabulary.special if skip_special else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held: list[str] = []
+        # For each held token: its bytes, and whether they end inside a character.
+        self._held_data: list[tuple[bytes, bool]] = []
 
     def push(self, token: int, *, silent: bool, last: bool, may_stop: bool) -> bool:
-        """Whether the token completes a stop string. If so, the text is cut where that string begins."""
-        data = b"" if silent or token in self._skipped else self._vocabulary.token_bytes[token]
-        self._held.append(self._decoder.decode(data, final=last))
+        """Whether the token completes a stop string. If so, the text is cut there. A stop token is `silent`."""
+        silent = (silent and not self._include_stop) or token in self._skipped
+        data = b"" if silent else self._vocabulary.token_bytes[token]
+        piece = self._decoder.decode(data, final=last)
+        self._held.append(Trimmed(piece, data) if silent else piece)
+        self._held_data.append((data, bool(self._decoder.getstate()[0])))
         if not (self._stops and may_stop):
             return False
         text = "".join(self._held)
-        old = len(text) - len(self._held[-1])
-        found = [at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
-        if not found:
-            return False
-        room = min(found)
-        for index, piece in enumerate(self._held):
-            self._held[index] = piece[:room]
-            room = max(0, room - len(piece))
-        return True
+        old = len(text) - len(piece)
+        found = [(at, stop) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+        if found:
+            at, self.stopped_by = min(found)
+            self._cut(text[: at + len(self.stopped_by) * self._include_stop])
+        return bool(found)
 
     def take(self, finished: bool) -> list[str]:
         """The texts of the next tokens that are safe to send."""
         count = len(self._held)
-        unsafe = 0 if finished or not self._stops else self._longest_open_stop()
-        while unsafe > 0:
-            count -= 1
-            unsafe -= len(self._held[count])
-        taken, self._held = self._held[:count], self._held[count:]
+        if self._stops and not finished:
+            unsafe = self._longest_open_stop()
+            while unsafe > 0 or (count and self._held_data[count - 1][1]):
+                count -= 1
+                unsafe -= len(self._held[count])
+        taken = self._held[:count]
+        del self._held[:count], self._held_data[:count]
         return taken
+
+    def _cut(self, text: str) -> None:
+        data = b"".join(own for own, _ in self._held_data)[: len(text.encode())]
+        while data and data.decode(errors="replace") != text:  # U+FFFD may stand for fewer bytes than its own
+            data = data[:-1]
+        for index, (own, _) in enumerate(self._held_data):
+            length = len(self._held[index])
+            self._held[index] = Trimmed(text[:length], data[: len(own)])
+            text, data = text[length:], data[len(own) :]
 
     def _longest_open_stop(self) -> int:
         text = "".join(self._held)

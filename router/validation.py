@@ -2,23 +2,29 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from common.jobs import Job, Lease, Sampling, Scoring
 from common.records import Columns, Tokens
-from router.text import Vocabulary
+from router.text import OutputText, Vocabulary
 from splitfill.errors import InvalidRequestError
 from splitfill.v1 import inference_pb2 as pb
+
+if TYPE_CHECKING:
+    from router.chat_template import ChatTemplate
 
 MAX_BODY_BYTES = 64 << 20
 MAX_PROMPTS = 4096
 # Over all of a request's prompts.
 MAX_TOKENS = 1 << 24
 MAX_CHOICES = 128
+# Prompts × n.
+MAX_SEQUENCES = 1 << 16
 MAX_TOP_K = 1024
 MAX_NAMED_IDS = 4096
 # Positions × (1 + top_k + named ids), over all of a request's prompts and choices.
@@ -37,31 +43,56 @@ class ServedModel:
     max_model_len: int
     generation_config: dict[str, Any]
     vocabulary: Vocabulary | None
+    chat_template: "ChatTemplate | None" = None
 
 
 class Prepared(NamedTuple):
     job: Job
     # The text of each prompt token, if the request wants text.
     prompt_texts: list[str] | None
+    choices: int = 1
+    # Makes each choice's text, if the request wants it or has stop strings.
+    new_text: Callable[[], OutputText] | None = None
+
+
+@dataclass
+class Tally:
+    """What a call has asked for so far. Its limits hold over all its requests."""
+
+    prompts: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    scores: int = 0
 
 
 def prepare(
-    request: pb.GenerateRequest, model: ServedModel, request_id: str, arrival_s: float, longest_generation: int | None
+    request: pb.GenerateRequest,
+    model: ServedModel,
+    request_id: str,
+    arrival_s: float,
+    longest_generation: int | None,
+    tally: Tally | None = None,
 ) -> list[Prepared]:
+    tally = tally or Tally()
+    first = tally.prompts
     if not request.prompts:
         raise InvalidRequestError("The request has no prompts. Send at least one.")
-    within("The number of prompts", len(request.prompts), 1, MAX_PROMPTS)
+    tally.prompts += len(request.prompts)
+    within("The number of prompts", tally.prompts, 1, MAX_PROMPTS)
     _check_stops(request.sampling.stop, model)
     sampling = _sampling(request.sampling, model)
     n = request.sampling.n if request.sampling.HasField("n") else 1
     within("n", n, 1, MAX_CHOICES)
+    tally.sequences += n * len(request.prompts)
+    within("The number of prompts times n", tally.sequences, 1, MAX_SEQUENCES)
     check_salt(request.cache_salt)
-    prepared, scores, total = [], 0, 0
-    for index, prompt in enumerate(request.prompts):
-        name = f"Prompt {index}" if len(request.prompts) > 1 else "The prompt"
+    prepared, new_text = [], _text_maker(request, model)
+    for index, prompt in enumerate(request.prompts, first):
+        name = f"Prompt {index}" if tally.prompts > 1 else "The prompt"
         tokens, texts = prompt_tokens(prompt, name, model, want_text=request.return_text)
         length = len(tokens)
-        within("The number of tokens in all prompts", total := total + length, 1, MAX_TOKENS)
+        tally.tokens += length
+        within("The number of tokens in all prompts", tally.tokens, 1, MAX_TOKENS)
         max_tokens = _max_tokens(request.sampling, name, length, model, longest_generation)
         within("min_tokens", sampling.min_tokens, 0, max_tokens)
         job = Job(
@@ -78,13 +109,13 @@ def prepare(
                 raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
             within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
             job = replace(job, prompt_scoring=_scoring(request.prompt_scores, range(length), sampling, model))
-            scores += _count(job.prompt_scoring, length)
+            tally.scores += _count(job.prompt_scoring, length)
         if request.HasField("output_scores"):
             scoring = _scoring(request.output_scores, range(length, job.longest), sampling, model)
             job = replace(job, output_scoring=scoring)
-            scores += n * _count(scoring, job.longest)
-        _check_score_count(scores)
-        prepared.append(Prepared(job, texts))
+            tally.scores += n * _count(scoring, job.longest)
+        _check_score_count(tally.scores)
+        prepared.append(Prepared(job, texts, n, new_text))
     return prepared
 
 
@@ -95,7 +126,10 @@ def within(name: str, value: float, low: float, high: float) -> None:
 
 
 def checked_ids(name: str, values: Iterable[int], model: ServedModel) -> Tokens:
-    ids = np.asarray(values, np.int64)
+    try:
+        ids = np.asarray(values, np.int64)
+    except OverflowError:
+        raise InvalidRequestError(f"{name} has a token id far outside the vocabulary.") from None
     if len(ids) and (outside := (ids < 0) | (ids >= model.vocab_size)).any():
         raise InvalidRequestError(
             f"{name} has token id {ids[outside.argmax()]} at index {outside.argmax()}, outside the vocabulary. "
@@ -139,6 +173,14 @@ def prompt_tokens(
     if not want_text or vocabulary is None:
         return tokens, None
     return tokens, texts or vocabulary.prompt_texts(tokens.tolist())
+
+
+def _text_maker(request: pb.GenerateRequest, model: ServedModel) -> Callable[[], OutputText] | None:
+    stops = list(request.sampling.stop)
+    if model.vocabulary is None or not (request.return_text or stops):
+        return None
+    skip_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+    return partial(OutputText, model.vocabulary, stops, skip_special, request.sampling.include_stop_text)
 
 
 def _max_tokens(asked: pb.Sampling, name: str, length: int, model: ServedModel, longest: int | None) -> int:

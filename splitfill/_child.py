@@ -38,9 +38,10 @@ class Child:
         self.error: str | None = None
         # -P and this path keep a `common.py` or `router/` in the caller's project from shadowing ours.
         path = filter(None, [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")])
+        secrets = assignment.secret_environment()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, replace(assignment, status_fd=writer).to_json()],
-            env={**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(path)},
+            env={**_DEFAULT_ENVIRONMENT, **os.environ, **secrets, "PYTHONPATH": os.pathsep.join(path)},
             stdin=subprocess.PIPE,
             pass_fds=[writer],
             # Ctrl-C goes to the launcher alone, and the kernel hangs up on a stopped child that is orphaned.

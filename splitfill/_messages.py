@@ -33,9 +33,9 @@ def generate_request(
     cache_salt: str = "",
 ) -> pb.GenerateRequest:
     settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
-    with _well_typed(prompts):
+    with well_typed(prompts):
         return pb.GenerateRequest(
-            prompts=[_prompt(prompt, add_special_tokens) for prompt in prompts],
+            prompts=[prompt_message(prompt, add_special_tokens) for prompt in prompts],
             sampling=pb.Sampling(**settings),
             prompt_scores=_score_options(prompt_scores),
             output_scores=_score_options(output_scores),
@@ -53,7 +53,7 @@ def items_request(
     add_special_tokens: bool = True,
     cache_salt: str = "",
 ) -> pb.ScoreItemsRequest:
-    with _well_typed(items):
+    with well_typed(items):
         labels: Any = () if label_ids is None else label_ids
         per_item = len(labels) > 0 and np.ndim(labels[0]) > 0
         if label_ids is not None and not all(map(len, labels if per_item else [labels])):
@@ -61,9 +61,9 @@ def items_request(
         if per_item and len(labels) != len(items):
             raise ValueError(f"{len(labels)} lists of label ids for {len(items)} items")
         return pb.ScoreItemsRequest(
-            context=_prompt(context, add_special_tokens),
+            context=prompt_message(context, add_special_tokens),
             items=[
-                pb.Item(continuation=_prompt(item, False), label_ids=_plain(labels[index]) if per_item else ())
+                pb.Item(continuation=prompt_message(item, False), label_ids=_plain(labels[index]) if per_item else ())
                 for index, item in enumerate(items)
             ],
             label_ids=() if per_item else _plain(labels),
@@ -72,7 +72,7 @@ def items_request(
 
 
 @contextmanager
-def _well_typed(batch: object) -> Iterator[None]:
+def well_typed(batch: object) -> Iterator[None]:
     if isinstance(batch, str):
         raise InvalidRequestError("A batch is a list of prompts, not one string.")
     try:
@@ -84,7 +84,7 @@ def _well_typed(batch: object) -> Iterator[None]:
         ) from error
 
 
-def _prompt(prompt: Prompt, add_special_tokens: bool) -> pb.Prompt:
+def prompt_message(prompt: Prompt, add_special_tokens: bool) -> pb.Prompt:
     if isinstance(prompt, str):
         return pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
     return pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from splitfill import _messages
+from splitfill._channels import client_tls, open_async_channel, open_channel
 from splitfill.errors import SplitfillError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
 from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
@@ -33,11 +34,22 @@ class GenerateArguments(PromptArguments, total=False):
 
 
 class Client:
-    """`timeout` is the deadline of each call, in seconds. One client serves any number of threads."""
+    """`timeout` is the deadline of each call, in seconds. One client serves any number of threads.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+    `tls` trusts the usual authorities; `tls_ca`, a PEM file, turns TLS on and trusts those in it.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+    ) -> None:
         self._address, self._timeout = address, timeout
-        self._channel = grpc.insecure_channel(address)
+        self._channel = open_channel(address, api_key, client_tls(tls, tls_ca))
         self._stub = InferenceStub(self._channel)
 
     def score(self, prompt: Prompt, options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]) -> Scores:
@@ -115,9 +127,17 @@ class Client:
 class AsyncClient:
     """Create it in the event loop that will use it. Cancelling a task cancels its request."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+    ) -> None:
         self._address, self._timeout = address, timeout
-        self._channel = grpc.aio.insecure_channel(address)
+        self._channel = open_async_channel(address, api_key, client_tls(tls, tls_ca))
         self._stub = InferenceStub(self._channel)
 
     async def score(

@@ -13,6 +13,13 @@ class InvalidRequestError(SplitfillError, ValueError):
     http_status = 400
 
 
+class AuthenticationError(SplitfillError):
+    """The server wants an API key, and got none or another."""
+
+    grpc_status = "UNAUTHENTICATED"
+    http_status = 401
+
+
 class OverloadedError(SplitfillError):
     """The server's queue is full. Try again later."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import socket
 import subprocess
 import sys
@@ -79,7 +80,7 @@ class LocalCluster:
 
     @property
     def http_url(self) -> str:
-        return f"http://{self._local_address(self.settings.port)}"
+        return f"{'https' if self.settings.tls_cert else 'http'}://{self._local_address(self.settings.port)}"
 
     def start(self) -> None:
         try:
@@ -122,6 +123,7 @@ class LocalCluster:
             asked,
             port=self._claim(asked.host, asked.port, "--port") if asked.http else asked.port,
             grpc_port=self._claim(asked.host, asked.grpc_port, "--grpc-port"),
+            cluster_secret=asked.cluster_secret or secrets.token_urlsafe(32),
         )
         router, *workers = (
             f"127.0.0.1:{self._claim('127.0.0.1', 0, '')}" for _ in range(1 + settings.prefill + settings.decode)

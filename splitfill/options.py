@@ -44,3 +44,4 @@ class Sampling:
     ignore_eos: bool = False
     stop_token_ids: Sequence[int] = ()
     stop: str | Sequence[str] = ()
+    include_stop_text: bool = False

@@ -1,6 +1,8 @@
 """A cluster's settings, declared once: the command line's flags are derived from them."""
 
 import json
+import os
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -9,6 +11,16 @@ from splitfill.errors import StartupError
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits})
+
+
+def _secret(help: str, variable: str) -> Any:
+    """It reaches a child process in this environment variable, since anyone can read a command line."""
+    return field(default=None, repr=False, metadata={"help": help, "variable": variable})
+
+
+def check_key(flag: str, key: str | None, error: type[Exception]) -> None:
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise error(f"{flag} must be printable ASCII without spaces, and not empty: it travels in a header.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,16 @@ class Settings:
     max_worker_losses: int = _flag(3, "Lost workers that a request survives; 0 turns failover off.", min=0)
     request_timeout: float = _flag(0.0, "Seconds until a request is ended; 0 is never.", min=0)
     drain_timeout: float = _flag(30.0, "Seconds that open requests get after SIGTERM.", min=0)
+    log_requests: bool = _flag(False, "Log the id, outcome and size of every request, not only of failed ones.")
+    api_key: str | None = _secret("Key that HTTP and gRPC clients must present.", "SPLITFILL_API_KEY")
+    tls_cert: str | None = _flag(None, "PEM certificate chain: serves HTTP and gRPC over TLS.")
+    tls_key: str | None = _flag(None, "PEM private key of --tls-cert.")
+    cluster_secret: str | None = _secret(
+        "Secret that services present to each other. Default: a random one.", "SPLITFILL_CLUSTER_SECRET"
+    )
+    cluster_tls_cert: str | None = _flag(None, "PEM certificate for the name 'splitfill': mutual TLS between services.")
+    cluster_tls_key: str | None = _flag(None, "PEM private key of --cluster-tls-cert.")
+    cluster_tls_ca: str | None = _flag(None, "PEM certificate of the authority that signed --cluster-tls-cert.")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -49,6 +71,12 @@ class Settings:
                 raise StartupError(f"{flag} is {value}; it must be at least {low}.")
             if value is not None and high is not None and value > high:
                 raise StartupError(f"{flag} is {value}; it must be at most {high}.")
+            if "variable" in setting.metadata:
+                check_key(flag, value, StartupError)
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise StartupError("--tls-cert and --tls-key go together. Give both.")
+        if len({bool(self.cluster_tls_cert), bool(self.cluster_tls_key), bool(self.cluster_tls_ca)}) > 1:
+            raise StartupError("--cluster-tls-cert, --cluster-tls-key and --cluster-tls-ca go together. Give all.")
         if self.kv_tokens and self.max_model_len and self.kv_tokens < self.max_model_len:
             raise StartupError(
                 f"A pool of {self.kv_tokens} tokens cannot hold a sequence of {self.max_model_len}. "
@@ -58,6 +86,9 @@ class Settings:
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+
+_SECRETS = {each.name: each.metadata["variable"] for each in fields(Settings) if "variable" in each.metadata}
 
 
 @dataclass(frozen=True)
@@ -78,9 +109,16 @@ class Assignment:
     status_fd: int | None = None
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        """Without the secrets, which `from_json` takes from the environment."""
+        values = asdict(self)
+        values["settings"] = {name: value for name, value in values["settings"].items() if name not in _SECRETS}
+        return json.dumps(values)
+
+    def secret_environment(self) -> dict[str, str]:
+        return {variable: getattr(self.settings, name) or "" for name, variable in _SECRETS.items()}
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
-        return cls(**{**values, "settings": Settings(**values["settings"])})  # type: ignore[arg-type]
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+        secrets = {name: os.environ.get(variable) or None for name, variable in _SECRETS.items()}
+        return cls(**{**values, "settings": Settings(**secrets | values["settings"])})

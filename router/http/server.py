@@ -4,21 +4,55 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from router.calls import Calls
-from router.http import completions
-from router.http.transport import error_response, json_response
+from router.calls import Calls, request_id
+from router.http.bodies import Body, parse, receive
+from router.http.chat import Chat, ChatRequest
+from router.http.completions import CompletionRequest, Completions
+from router.http.dialect import Dialect
+from router.http.gate import Gate
+from router.http.label_scores import LabelScoreRequest, LabelScores
+from router.http.metrics import Metrics
+from router.http.sglang import Sglang, SglangRequest
+from router.http.token_api import TokenApi, TokenRequest
+from router.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from router.http.transport import CallResponse, error_response, json_response
 from router.placement import Peer
+from router.validation import ServedModel
 from splitfill.errors import SplitfillError, StartupError
+from splitfill.settings import Settings
+
+# Given a body and the model, it makes a Dialect or the whole reply.
+_Translate = Callable[[Any, ServedModel], object]
+_ROUTES: list[tuple[str, str, type[Body], _Translate]] = [
+    ("/v1/completions", "Score or continue prompts (OpenAI, vLLM)", CompletionRequest, Completions),
+    ("/v1/chat/completions", "Answer messages (OpenAI, vLLM)", ChatRequest, Chat),
+    ("/inference/v1/generate", "Token ids in and out (vLLM)", TokenRequest, TokenApi),
+    ("/generate", "Score or continue prompts (SGLang)", SglangRequest, Sglang),
+    ("/v1/score", "Score labels after a query and each item (SGLang)", LabelScoreRequest, LabelScores),
+    ("/tokenize", "Text or messages to token ids (vLLM)", TokenizeRequest, tokenize),
+    ("/detokenize", "Token ids to text (vLLM)", DetokenizeRequest, detokenize),
+]
+# A larger body is parsed on a thread, so that it holds up no stream.
+_INLINE_BYTES = 1 << 14
+_SCHEMAS = "#/components/schemas/{model}"
 
 
-def build_app(calls: Calls) -> FastAPI:
-    app = FastAPI(title="Splitfill", docs_url=None, redoc_url=None, openapi_url=None)
+def build_app(calls: Calls, settings: Settings) -> FastAPI:
+    app = FastAPI(title="Splitfill", redoc_url=None)
+    with contextlib.suppress(PackageNotFoundError):
+        app.version = version("splitfill")
+    app.add_middleware(Gate, api_key=settings.api_key)
     model, dispatcher, started = calls.model, calls.dispatcher, int(time.time())
 
     @app.exception_handler(SplitfillError)
@@ -28,9 +62,11 @@ def build_app(calls: Calls) -> FastAPI:
             return error_response(error.status_code, error.detail)
         return error_response(error.http_status, str(error))
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await completions.answer(calls, request)
+    for path, summary, schema, translate in _ROUTES:
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
+        described = {"requestBody": {"required": True, "content": content}}
+        app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate))
+    app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
 
     @app.post("/flush_cache")  # SGLang's name
     @app.post("/reset_prefix_cache")  # vLLM's
@@ -53,6 +89,10 @@ def build_app(calls: Calls) -> FastAPI:
     async def live() -> Response:
         return json_response({"status": "live"})
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(Metrics(calls)), media_type=CONTENT_TYPE_LATEST)
+
     @app.get("/status")
     async def status() -> Response:
         return json_response(
@@ -60,6 +100,11 @@ def build_app(calls: Calls) -> FastAPI:
                 "model": model.name,
                 "ready": calls.obstacle() is None,
                 "requests": dispatcher.open_requests,
+                "grpc_port": settings.grpc_port,
+                "grpc_tls": bool(settings.tls_cert),
+                "prompt_tokens": calls.statistics.prompt_tokens,
+                "cached_tokens": calls.statistics.cached_tokens,
+                "output_tokens": calls.statistics.output_tokens,
                 "retractions": dispatcher.retractions,
                 "worker_losses": dispatcher.worker_losses,
                 "workers": [_worker_status(peer) for peer in dispatcher.fleet.peers],
@@ -67,6 +112,36 @@ def build_app(calls: Calls) -> FastAPI:
         )
 
     return app
+
+
+def _endpoint(calls: Calls, schema: type[Body], translate: _Translate) -> Callable[[Request], Any]:
+    def read(data: bytearray) -> object:
+        return translate(parse(data, schema), calls.model)
+
+    async def answer(request: Request) -> Response:
+        try:
+            data = await receive(request)
+            outcome = read(data) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(read, data)
+        except (SplitfillError, HTTPException) as error:
+            status = error.status_code if isinstance(error, HTTPException) else error.http_status
+            calls.refused(request.state.request_id, status)
+            raise
+        if not isinstance(outcome, Dialect):
+            return json_response(outcome)
+        if outcome.offered_id:
+            request.state.request_id = request_id(outcome.offered_id)
+        call = await outcome.start(calls, request.state.request_id)
+        return CallResponse(call, outcome.reply(call), events=outcome.streams)
+
+    return answer
+
+
+def _with_schemas(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """FastAPI does not parse the bodies, so it does not know them."""
+    _, schemas = models_json_schema([(schema, "validation") for _, _, schema, _ in _ROUTES], ref_template=_SCHEMAS)
+    key = {"apiKey": {"type": "http", "scheme": "bearer"}}
+    components = {"schemas": schemas["$defs"], "securitySchemes": key}
+    return describe() | {"components": components, "security": [{}, {"apiKey": []}]}
 
 
 def _worker_status(peer: Peer) -> dict[str, object]:
@@ -91,7 +166,8 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(calls: Calls, host: str, port: int, grace_s: float) -> AsyncIterator[None]:
+async def serving_http(calls: Calls, settings: Settings, grace_s: float) -> AsyncIterator[None]:
+    host, port = settings.host, settings.port
     # asyncio turns Nagle's delay off only on sockets that name TCP as their protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -102,7 +178,10 @@ async def serving_http(calls: Calls, host: str, port: int, grace_s: float) -> As
         listener.close()
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from None
     config = uvicorn.Config(
-        build_app(calls),
+        build_app(calls, settings),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ws="none",
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -1,0 +1,59 @@
+"""JSON that is rendered while it is sent, so that a long reply never exists whole and holds up nobody."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+_SLICE_S = 0.002
+# Stands for an Array until it is reached. JSON never has this byte.
+_HOLE = b"\0"
+
+
+@dataclass
+class Array:
+    """A JSON array whose elements come in runs. They may hold Arrays too. It can be encoded once."""
+
+    runs: Iterable[list[Any]]
+
+
+def encode(value: object, inside: slice = slice(None)) -> Iterator[bytes]:
+    arrays: list[Array] = []
+
+    def defer(array: Array) -> orjson.Fragment:
+        arrays.append(array)
+        return orjson.Fragment(_HOLE)
+
+    text = orjson.dumps(value, defer, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS)[inside]
+    first, *rest = text.split(_HOLE)
+    yield first
+    for array, following in zip(arrays, rest, strict=True):
+        yield b"["
+        for count, run in enumerate(filter(None, array.runs)):
+            yield b"," if count else b""
+            yield from encode(run, slice(1, -1))
+        yield b"]" + following
+
+
+def encode_events(events: Iterable[object]) -> Iterator[bytes]:
+    for event in events:
+        yield b"data: "
+        yield from encode(event)
+        yield b"\n\n"
+
+
+async def in_slices(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Joins what a few milliseconds render, and gives other work a turn in between."""
+    ready: list[bytes] = []
+    until_s = time.monotonic() + _SLICE_S
+    for piece in pieces:
+        ready.append(piece)
+        if time.monotonic() > until_s:
+            yield b"".join(ready)
+            await asyncio.sleep(0)
+            ready, until_s = [], time.monotonic() + _SLICE_S
+    if ready:
+        yield b"".join(ready)
