@@ -67,6 +67,14 @@ def test_output_ends_where_a_stop_string_begins(vocabulary, text, stop):
     assert ("".join(pieces), stopped) == (whole.partition(stop)[0], stop in whole)
 
 
+@given(text=st.text("th 你好", min_size=1), stop=st.text("th 你好", min_size=1, max_size=3), noise=st.integers(2, 257))
+def test_the_bytes_of_tokens_join_to_the_cut_text(vocabulary, text, stop, noise):
+    tokens = [noise, *vocabulary.encode(text, add_special_tokens=False)[0]]
+    pieces, _ = written(vocabulary, tokens, [stop])
+    data = [getattr(piece, "data", vocabulary.token_bytes[token]) for piece, token in zip(pieces, tokens, strict=False)]
+    assert b"".join(data).decode(errors="replace") == "".join(pieces)
+
+
 def test_a_broken_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match=r"tokenizer\.json is not a tokenizer"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import threading
 import time
 from functools import cache
@@ -40,10 +41,12 @@ def wait_until(condition, timeout=30):
 class Handle:
     """A running cluster, as a user sees it."""
 
-    def __init__(self, model, grpc_address, http_url):
+    def __init__(self, model, grpc_address, http_url, api_key=None, tls_ca=None):
         self.model, self.grpc_address, self.http_url = model, grpc_address, http_url
-        self.client = Client(grpc_address, timeout=200)
-        self.http = httpx.Client(base_url=http_url, timeout=200, trust_env=False)
+        self.client = Client(grpc_address, timeout=200, api_key=api_key, tls_ca=tls_ca)
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        verify = ssl.create_default_context(cafile=tls_ca) if tls_ca else False
+        self.http = httpx.Client(base_url=http_url, timeout=200, trust_env=False, headers=headers, verify=verify)
 
     def status(self):
         return self.http.get("/status").json()

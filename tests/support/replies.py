@@ -77,3 +77,16 @@ def true_logprobs(model, tokens, temperature=1.0):
 def true_scores(model, tokens, temperature=1.0):
     rows = true_logprobs(model, tokens, temperature)
     return [None, *(float(rows[position, token]) for position, token in enumerate(tokens) if position)]
+
+
+def assert_prompt_logprobs(entries, model, prompt, top_k, first=1):
+    """vLLM's shape, with what trainers rely on: the actual token first, and each rank up to k once."""
+    assert entries[:first] == [None] * first
+    for entry, token, row in zip(entries[first:], prompt[first:], true_logprobs(model, prompt)[first:-1], strict=True):
+        assert next(iter(entry)) == str(token)
+        ids, values = list(map(int, entry)), [each["logprob"] for each in entry.values()]
+        assert np.abs(values - row[ids]).max() <= oracle.TOLERANCE
+        ranks = [each["rank"] for each in entry.values()]
+        assert sorted(ranks)[:top_k] == list(range(1, top_k + 1))
+        assert len(entry) == top_k + (ranks[0] > top_k)
+        assert np.abs(values - np.sort(row)[np.negative(ranks)]).max() <= oracle.TOLERANCE
