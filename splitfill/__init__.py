@@ -1,7 +1,10 @@
 """Splitfill: an LLM server for log-probabilities, and its client."""
 
-from splitfill.client import AsyncClient, Client
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from splitfill.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     OverloadedError,
@@ -10,12 +13,28 @@ from splitfill.errors import (
     UnavailableError,
 )
 from splitfill.launcher import LocalCluster
-from splitfill.options import Sampling, ScoreOptions
-from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage
 from splitfill.settings import Settings
+
+if TYPE_CHECKING:
+    from splitfill.client import AsyncClient, Client
+    from splitfill.options import Sampling, ScoreOptions
+    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage
+else:
+
+    def __getattr__(name: str) -> object:
+        """These need numpy and gRPC, which take longer to import than `splitfill --help` may."""
+        for module in ("options", "results", "client") if name in __all__ else ():
+            if found := getattr(import_module(f"splitfill.{module}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module 'splitfill' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
     "Choice",
     "Client",
     "ContinuationScores",

@@ -1,20 +1,37 @@
-"""The `splitfill` command."""
+"""The `splitfill` command. Each command imports what it needs as it runs, which keeps --help quick."""
 
 import inspect
+import json
 import logging
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Argument, Option
 
-from splitfill.errors import StartupError
+from splitfill.errors import InvalidRequestError, SplitfillError
 from splitfill.launcher import LOG_FORMAT, LocalCluster
 from splitfill.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_Command = Callable[..., None]
+_SERVER = "Server"
+_Url = Annotated[
+    str | None,
+    Option(help="http://HOST:PORT or grpc://HOST:PORT. Default: http://127.0.0.1:8000.", rich_help_panel=_SERVER),
+]
+_Model = Annotated[str | None, Option(help="Start a server for this hub name or folder.", rich_help_panel=_SERVER)]
+_ApiKey = Annotated[str | None, Option(help="The server's key.", envvar="SPLITFILL_API_KEY", rich_help_panel=_SERVER)]
+_TlsCa = Annotated[
+    str | None, Option(help="PEM certificate of an authority to trust for the server.", rich_help_panel=_SERVER)
+]
+_MODEL_FLAGS = ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
 
 
 @app.callback()
@@ -22,33 +39,146 @@ def main() -> None:
     """An LLM server for log-probabilities."""
 
 
-def _takes_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a MODEL argument and a flag for every other field of Settings."""
-    model, *flags = fields(Settings)
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    argument = typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
-    parameters = [inspect.Parameter(model.name, keyword, annotation=Annotated[str, argument])]
-    for flag in flags:
-        annotation = Annotated[flag.type, typer.Option(help=flag.metadata["help"])]  # type: ignore[name-defined]
-        parameters.append(inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation))
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+def _takes_settings(*names: str, panel: str | None = None) -> Callable[[_Command], _Command]:
+    """In place of its **flags, the command gets a flag for each of these fields of Settings."""
+
+    def with_flags(command: _Command) -> _Command:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for flag in fields(Settings):
+            if flag.name in names:
+                option = Option(help=flag.metadata["help"], envvar=flag.metadata.get("variable"), rich_help_panel=panel)
+                annotation = Annotated[flag.type, option]  # type: ignore[name-defined]
+                keyword = inspect.Parameter.KEYWORD_ONLY
+                parameters.append(inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return with_flags
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # as from `| head`; Typer leaves quietly
+    except (SplitfillError, OSError) as error:
+        from splitfill._commands.terminal import warn
+
+        about_file = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}."
+        warn(f"Error: {about_file or error}")
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _check_model_flags(model: str | None, flags: dict[str, Any]) -> None:
+    for name, value in flags.items():
+        if not model and value != getattr(Settings, name):
+            raise InvalidRequestError(f"--{name.replace('_', '-')} is for a server that --model starts. Drop it.")
 
 
 @app.command()
-@_takes_settings
-def serve(**flags: Any) -> None:
+@_takes_settings(*(flag.name for flag in fields(Settings)[1:]))
+def serve(
+    model: Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")], **flags: Any
+) -> None:
     """Start a router, prefill groups and decode workers on this machine."""
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT.format(role="launcher"))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with LocalCluster(Settings(**flags)) as cluster:
+        with _plain_errors(), LocalCluster(Settings(model, **flags)) as cluster:
             apis = f"{cluster.http_url} and " if cluster.settings.http else ""
             typer.echo(f"Serving {cluster.settings.name} at {apis}gRPC {cluster.grpc_address}")
             threading.Event().wait()
     except KeyboardInterrupt:
         pass
-    except StartupError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+
+
+@app.command()
+@_takes_settings(*_MODEL_FLAGS, panel="With --model")
+def score(
+    text: Annotated[str | None, Argument(metavar="TEXT", help="Default: --input, or standard input.")] = None,
+    path: Annotated[Path | None, Option("--input", "-i", help="JSON Lines or plain text.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines. A rerun goes on where it ends.")] = None,
+    form: Annotated[
+        Literal["auto", "jsonl", "lines", "whole"],
+        Option("--format", help="An object a line, a text a line, or all as one text. auto picks jsonl or lines."),
+    ] = "auto",
+    encoding: Annotated[str | None, Option(help="Of the input. Default: UTF-8, or UTF-16 or -32 if it is.")] = None,
+    input_field: Annotated[str | None, Option(help="The field to score. Default: text, ids or continuations.")] = None,
+    output_field: Annotated[str, Option(help="The field that gets the result.")] = "splitfill",
+    per_token: Annotated[bool, Option("--per-token", help="Write each token and its logprob.")] = False,
+    top_k: Annotated[int, Option(min=0, help="Write each position's likeliest ids too.")] = 0,
+    add_special_tokens: Annotated[bool, Option(help="Let the tokenizer add BOS and the like.")] = True,
+    as_json: Annotated[bool, Option("--json", help="Write JSON Lines even to a terminal.")] = False,
+    concurrency: Annotated[int, Option(min=1, max=1024, help="Entries in flight.")] = 64,
+    url: _Url = None,
+    model: _Model = None,
+    api_key: _ApiKey = None,
+    tls_ca: _TlsCa = None,
+    **flags: Any,
+) -> None:
+    """Score a text, a file or standard input: in colour in a terminal, and otherwise as JSON Lines."""
+    from splitfill._commands.connection import connected
+    from splitfill._commands.score import Source, run
+    from splitfill._commands.scoring import Options
+
+    options = Options(input_field, per_token or top_k > 0, top_k, add_special_tokens)
+    with _plain_errors(), Source(text, path, form, encoding) as source:
+        _check_model_flags(model, flags)
+        server = connected(url, model, api_key, tls_ca, decode=0, **flags)
+        tally = run(source, server, options, output, output_field, as_json, concurrency)
+    raise typer.Exit(1 if tally.bad else 0)
+
+
+@app.command()
+@_takes_settings(*_MODEL_FLAGS, panel="With --model")
+def generate(
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Default: standard input.")] = None,
+    max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this much probability. Default: the model's.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens. Default: the model's.")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this string. May be repeated.")] = None,
+    url: _Url = None,
+    model: _Model = None,
+    api_key: _ApiKey = None,
+    tls_ca: _TlsCa = None,
+    **flags: Any,
+) -> None:
+    """Continue a prompt, and print the text as it comes."""
+    from splitfill._commands.connection import connected
+    from splitfill._commands.generate import read_prompt, stream
+    from splitfill.options import Sampling
+
+    sampling = Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or ()
+    )
+    with _plain_errors():
+        _check_model_flags(model, flags)
+        text = read_prompt(prompt)
+        with connected(url, model, api_key, tls_ca, **flags) as client:
+            stream(client, text, sampling)
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, Option("--json", help="Print the server's own JSON.")] = False,
+    url: _Url = None,
+    api_key: _ApiKey = None,
+    tls_ca: _TlsCa = None,
+) -> None:
+    """Show a server's workers, queues, KV pools and cache hits. It fails unless the server is ready."""
+    from splitfill._commands.connection import fetch_status
+    from splitfill._commands.status import show
+
+    with _plain_errors():
+        report = fetch_status(url, api_key, tls_ca)
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        show(report)
+    raise typer.Exit(0 if report["ready"] else 1)
