@@ -42,6 +42,9 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
         "auto", "Arithmetic and KV type. The CPU takes float32 only; a GPU defaults to bfloat16."
     )
+    indexer_dtype: Literal["auto", "fp8"] = _flag(
+        "auto", "Type of the cached keys by which DeepSeek V3.2 selects tokens. auto is --dtype."
+    )
     revision: str | None = _flag(None, "Branch, tag or commit of a hub model.")
     served_model_name: str | None = _flag(None, "The model's name in the APIs. Default: MODEL.")
     random_weights: bool = _flag(False, "Draw seeded random weights; only config.json is needed.")
