@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import Visibility
+from common.engine.kernels.plain import soft_cap
 from common.pages import Shard
 
 # Masked queries go in blocks, so that little is computed only to be masked.
 _QUERY_BLOCK = 256
+_CAPPED_BLOCK = 32
 
 
 class PortableAttention:
@@ -23,7 +25,9 @@ class PortableAttention:
             slots = Shard().slots(range(base, int(key_stops[-1])), pages, visibility.page_tokens)
             self._sequences.append((rows, _Sequence(slots, first_keys - base, key_stops - base)))
 
-    def __call__(self, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+        if cap:
+            return torch.cat([each.capped(queries[rows], kv, scale, cap) for rows, each in self._sequences])
         return torch.cat([attend(queries[rows], kv, scale) for rows, attend in self._sequences])
 
 
@@ -46,7 +50,7 @@ class _Sequence:
     """The queries of one sequence. Keys are numbered from the first that any of them sees."""
 
     def __init__(self, slots: NDArray[np.int64], first_keys: NDArray[np.int64], key_stops: NDArray[np.int64]) -> None:
-        self._slots = _Slots(slots)
+        self._slots, self._first_keys, self._key_stops = _Slots(slots), first_keys, key_stops
         count = len(key_stops)
         triangular = not first_keys.any() and np.array_equal(key_stops, np.arange(1, count + 1))
         blocks = (
@@ -68,6 +72,18 @@ class _Sequence:
                 queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
             )[0].transpose(0, 1)
         return output.flatten(1)
+
+    def capped(self, queries: Tensor, kv: Tensor, scale: float, cap: float) -> Tensor:
+        """torch's fused attention cannot squash its scores."""
+        (keys, values), outputs = self._slots.read(kv), []
+        for rows in (slice(at, at + _CAPPED_BLOCK) for at in range(0, len(queries), _CAPPED_BLOCK)):
+            first_keys, key_stops = self._first_keys[rows, None], self._key_stops[rows, None]
+            seen, at = slice(first_keys[0, 0], key_stops[-1, 0]), np.arange(first_keys[0, 0], key_stops[-1, 0])
+            grouped = queries[rows].reshape(len(key_stops), keys.shape[1], -1, keys.shape[3])
+            scores = soft_cap(torch.einsum("rkgd,ktd->kgrt", grouped, keys[0, :, seen]).mul_(scale), cap)
+            weights = scores.add_(_additive((at < first_keys) | (at >= key_stops))).softmax(3)
+            outputs.append(torch.einsum("kgrt,ktd->rkgd", weights, values[0, :, seen]).flatten(1))
+        return torch.cat(outputs)
 
 
 class _Block:

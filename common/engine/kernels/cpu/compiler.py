@@ -23,7 +23,7 @@ _SIGNATURES = {
     "add_norm": "ppppllf",
     "gate": "ppll",
     "rotate_and_store": "pppppplllllf",
-    "attend": "ppppppppllllllf",
+    "attend": "ppppppppllllllff",
 }
 _TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
 

@@ -73,11 +73,11 @@ class NativeKernels(PortableKernels):
         pages, page_starts = np.fromiter(chain(*tables), np.int64), np.cumsum([0, *map(len, tables)])
         indexes = [torch.from_numpy(each) for each in (row_starts, first_keys, key_stops, pages, page_starts)]
 
-        def attend(queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
             queries, (rows, heads, dim) = queries.contiguous(), queries.shape
             out = torch.empty(rows, heads * dim)
             pointers = [tensor.data_ptr() for tensor in (queries, kv, out, *indexes)]
-            self._library.attend(*pointers, len(tables), page_tokens, heads, kv.shape[2], dim, kv.stride(0), scale)
+            self._library.attend(*pointers, len(tables), page_tokens, heads, kv.shape[2], dim, kv.stride(0), scale, cap)
             return out
 
         return attend

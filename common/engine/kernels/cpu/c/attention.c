@@ -16,7 +16,7 @@ typedef struct {
   float *out;
   const int64_t *pages, *first_keys, *key_stops;
   long column_count, group, row_stride, dim, to_values, slot_stride, page_tokens;
-  float scale;
+  float scale, cap;
 } problem;
 
 INLINE void score_strip(const problem *p, const columns *queries, const float *const *keys, columns *scores,
@@ -42,6 +42,14 @@ INLINE void value_strip(const columns *weights, const float *const *keys, long c
       for (int v = 0; v < vectors; v++) sums[i][v] += weights[key].vectors[v] * keys[key][offset + i];
   for (int i = 0; i < strip; i++)
     for (int v = 0; v < vectors; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
+}
+
+// Near zero the quotient cancels, and a soft cap would multiply that error, so a series stands in there.
+INLINE float fast_tanh(float x) {
+  const float square = x * x, fade = fast_exp(-2 * fabsf(x));
+  const float tail = 2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835));
+  const float series = 1 + square * (-1.0f / 3 + square * tail);
+  return square < 0.0625f ? x * series : copysignf((1 - fade) / (1 + fade), x);
 }
 
 // Zero where the true value is so small that products with it would be subnormal, and slow.
@@ -83,6 +91,9 @@ INLINE void attend_block(const problem *p, long first_column, const int vectors,
       keys[key] = p->keys + (p->pages[at / page_tokens] * page_tokens + at % page_tokens) * p->slot_stride;
     }
     for (int key = 0; key < count; key += strip) score_strip(p, query, keys + key, weights + key, vectors, strip);
+    for (int key = 0; p->cap && key < count; key++)
+#pragma omp simd
+      for (int c = 0; c < width; c++) weights[key].at[c] = p->cap * fast_tanh(weights[key].at[c] / p->cap);
     if (start < first[width - 1] || start + count > stop[0])
       for (int key = 0, at = start; key < count; key++, at++)
         for (int c = 0; c < width; c++)
@@ -102,7 +113,7 @@ INLINE void attend_block(const problem *p, long first_column, const int vectors,
 // The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
 void attend(const float *queries, const float *kv, float *out, const int64_t *row_starts, const int64_t *first_keys,
             const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
-            long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale) {
+            long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale, float cap) {
   const long group = heads / kv_heads;
 #pragma omp parallel
   for (long s = 0; s < sequences; s++) {
@@ -114,7 +125,7 @@ void attend(const float *queries, const float *kv, float *out, const int64_t *ro
       const long first_column = (blocks - 1 - task % blocks) * MOST_COLUMNS;  // the longest first
       const problem p = {queries + at, kv + head * dim, out + at, pages + page_starts[s], first_keys + row,
                          key_stops + row, count, group, heads * dim, dim, kv_heads * dim, slot_stride, page_tokens,
-                         scale};
+                         scale, cap};
       if (count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
       else if (count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, 4);
       else attend_block(&p, first_column, MOST_VECTORS, 4);
