@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.batch import Visibility
+from common.engine.kernels.cpu import sparse
 from common.engine.kernels.cpu.attention import PortableAttention
 from common.engine.kernels.cpu.linear import half_weights, packed_weights
-from common.engine.kernels.plain import Attention, Kernels, Linear, Norm, RowSummary, group_peaks
+from common.engine.kernels.plain import Attention, Kernels, Linear, Norm, RowSummary, Selection, group_peaks
 
 # Logits are reduced in runs of rows that stay in a core's cache.
 _CACHE_BYTES = 1 << 20
@@ -53,6 +54,11 @@ class PortableKernels(Kernels):
 
     def plan_attention(self, visibility: Visibility) -> Attention:
         return PortableAttention(visibility)
+
+    def plan_selection(self, visibility: Visibility) -> Selection:
+        return sparse.TiledSelection(visibility, self.selection_bytes)
+
+    attend_selected = staticmethod(sparse.attend_selected)
 
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         peaks = group_peaks(logits)
