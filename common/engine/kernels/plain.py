@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -14,16 +14,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import FixedVisibility, Visibility
+from common.engine.kernels.index_keys import IndexKeys, Search
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
-# (queries [rows, heads, dim], kv [slots, 2, kv_heads, dim], scale) -> [rows, heads * dim]
-Attention: TypeAlias = Callable[[Tensor, Tensor, float], Tensor]
+Gate: TypeAlias = Callable[[Tensor], Tensor]
+# (rows, each row's experts [rows, k], their shares [rows, k] in float32) -> the weighted sum of their outputs
+Experts: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+# -> int32 [rows, top_k]: the slots of each row's best keys by position, then -1. Ties go to the earlier position.
+Selection: TypeAlias = Callable[[Search, IndexKeys], Tensor]
 
 # The head finds a row's top k within the k runs of this many ids that have the largest maxima.
 ID_GROUP = 64
 # The multipliers of MurmurHash3's finalizer.
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
 LARGEST_UNIFORM = 1 - 2.0**-24
+
+
+class Attention(Protocol):
+    def __call__(self, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+        """[rows, heads, dim] over [slots, 2, kv_heads, dim] gives [rows, heads * dim]. A cap squashes the scores."""
+        ...
 
 
 class Norm(NamedTuple):
@@ -72,6 +82,8 @@ class Kernels:
     chunk_tokens = 512
     # All that the head holds at once: a tile of logits and the scratch to reduce it.
     head_budget_bytes = 42 << 20
+    # All that selecting keys holds at once.
+    selection_bytes = 8 << 20
     largest_head_dim: int | None = None
     # Whether decode should run over fixed buffers, through `capture`.
     captures = False
@@ -84,6 +96,12 @@ class Kernels:
         self.device, self.dtype = device, dtype
         # Of all products made by `linear`. It sets the room that a step's activations need.
         self.widest_output = 0
+        self.scratch_bytes = 0
+
+    def reserve(self, row_width: int, scratch_bytes: int = 0) -> None:
+        """A model's word that a step holds this much beside its products: elements for each row, and bytes in all."""
+        self.widest_output = max(self.widest_output, row_width)
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array if array.flags.writeable else array.copy()).to(self.device)
@@ -128,6 +146,24 @@ class Kernels:
         wide = self.parameter(weight).float()
         return lambda hidden: F.linear(hidden.float(), wide)
 
+    def capped_head(self, weight: Tensor, cap: float) -> Linear:
+        project = self.head(weight)
+        return lambda hidden: soft_cap(project(hidden), cap)
+
+    def experts(self, matrices: Iterable[tuple[Tensor, Tensor]], gate: Gate) -> Experts:
+        """Takes each expert's gate and up matrices, one above the other, and its down matrix."""
+        mlps = [(self.linear(gate_up), self.linear(down)) for gate_up, down in matrices]
+
+        def mix(rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            outputs, visits = rows.new_empty(chosen.numel(), rows.shape[1]), chosen.flatten()
+            experts, counts = visits.unique(return_counts=True)
+            for expert, own in zip(experts.tolist(), torch.split(visits.argsort(), counts.tolist()), strict=True):
+                gate_up, down = mlps[expert]
+                outputs.index_copy_(0, own, down(gate(gate_up(rows.index_select(0, own // chosen.shape[1])))))
+            return outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]).sum(1)
+
+        return mix
+
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         """Adds delta to the residual in place, and returns its RMS norm."""
         if delta is not None:
@@ -157,32 +193,58 @@ class Kernels:
         gate, up = gate_up.float().chunk(2, dim=1)
         return (F.silu(gate) * up).to(self.dtype)
 
+    def gelu_gate(self, gate_up: Tensor) -> Tensor:
+        """Like `gate`, with GELU in its tanh form."""
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return F.gelu(gate, approximate="tanh").mul_(up).to(self.dtype)
+
     def plan_attention(self, visibility: Visibility) -> Attention:
         """Called once a step; the result serves every layer with this visibility."""
 
-        def attend(queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
             output = torch.empty_like(queries, memory_format=torch.contiguous_format)
             group = queries.shape[1] // kv.shape[2]
-            for sequence, pages in enumerate(visibility.page_tables):
-                for row in range(*visibility.row_starts[sequence : sequence + 2]):
-                    seen = np.arange(visibility.first_keys[row], visibility.key_stops[row])
-                    page, offset = np.divmod(seen, visibility.page_tokens)
-                    slots = self.to_device(np.asarray(pages)[page] * visibility.page_tokens + offset)
-                    keys, values = kv[slots].float().repeat_interleave(group, dim=2).unbind(1)
-                    weights = (torch.einsum("hd,khd->hk", queries[row].float(), keys) * scale).softmax(1)
-                    output[row] = torch.einsum("hk,khd->hd", weights, values)
+            for row, slots in enumerate(map(self.to_device, _visible_slots(visibility))):
+                keys, values = kv[slots].float().repeat_interleave(group, dim=2).unbind(1)
+                weights = soft_cap(torch.einsum("hd,khd->hk", queries[row].float(), keys) * scale, cap).softmax(1)
+                output[row] = torch.einsum("hk,khd->hd", weights, values)
             return output.flatten(1)
 
         return attend
 
     def plan_fixed_attention(self, seen: FixedVisibility) -> Attention:
         """Like `plan_attention`, for work that is captured."""
-        tensors = seen.first_keys, seen.key_stops, seen.table_starts, seen.pages
-        first_keys, key_stops, table_starts, pages = (tensor.cpu().numpy() for tensor in tensors)
-        table_stops = table_starts - key_stops // -seen.page_tokens
-        tables = [pages[start:stop].tolist() for start, stop in zip(table_starts, table_stops, strict=True)]
-        rows = np.arange(len(tables) + 1)
-        return self.plan_attention(Visibility(rows, first_keys, key_stops, tables, seen.page_tokens))
+        return self.plan_attention(_on_the_host(seen))
+
+    def plan_selection(self, visibility: Visibility) -> Selection:
+        """Like `plan_attention`. The visibility has no window."""
+
+        def select(search: Search, keys: IndexKeys) -> Tensor:
+            selected = torch.full((len(search.queries), search.top_k), -1, dtype=torch.int32, device=self.device)
+            for row, slots in enumerate(map(self.to_device, _visible_slots(visibility))):
+                scores = search.head_weights[row] @ (search.queries[row].float() @ keys.read(slots).T).relu()
+                best = scores.argsort(descending=True, stable=True)[: search.top_k]
+                selected[row, : len(best)] = slots[best.sort().values]
+            return selected
+
+        return select
+
+    def plan_fixed_selection(self, seen: FixedVisibility, longest: int) -> Selection:
+        """For work that is captured, and replayed on contexts of up to `longest` positions."""
+        return self.plan_selection(_on_the_host(seen))
+
+    def attend_selected(
+        self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float
+    ) -> Tensor:
+        """Attention of [rows, heads, dim] over the selected slots of [slots, dim].
+
+        A latent is the key of every head, and its first `value_dim` elements are the value.
+        """
+        output = queries.new_empty(*queries.shape[:2], value_dim)
+        for row, slots in enumerate(selected):
+            seen = latents[slots[slots >= 0]].float()
+            output[row] = (queries[row].float() @ seen.T * scale).softmax(1) @ seen[:, :value_dim]
+        return output
 
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         """Logits are float32 and may be minus infinity. A row with a NaN gets a NaN log_sum."""
@@ -203,11 +265,13 @@ class Kernels:
         """[rows, k], best first. Ties go to the lower id."""
         vocab_size = logits.shape[1]
         every_group = torch.arange(group_peaks.shape[1], device=logits.device)
-        groups = _best(_order(group_peaks, every_group), min(k, len(every_group)))
+        groups = _best(ordering(group_peaks, every_group), min(k, len(every_group)))
         ids = (groups[:, :, None] * ID_GROUP + torch.arange(ID_GROUP, device=logits.device)).flatten(1)
         if vocab_size % ID_GROUP:  # ids past the end lose every tie
-            return _best(_order(logits.gather(1, ids % vocab_size).masked_fill_(ids >= vocab_size, -math.inf), ids), k)
-        return _best(_order(logits.gather(1, ids), ids), k)
+            return _best(
+                ordering(logits.gather(1, ids % vocab_size).masked_fill_(ids >= vocab_size, -math.inf), ids), k
+            )
+        return _best(ordering(logits.gather(1, ids), ids), k)
 
     def sort_descending(self, logits: Tensor) -> Tensor:
         return logits.sort(1, descending=True).values
@@ -223,6 +287,28 @@ class Kernels:
         return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
+def soft_cap(scores: Tensor, cap: float) -> Tensor:
+    """In place. A cap of 0 is none."""
+    return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+
+def _visible_slots(visibility: Visibility) -> Iterable[NDArray[np.int64]]:
+    """Row by row."""
+    for sequence, pages in enumerate(visibility.page_tables):
+        for row in range(*visibility.row_starts[sequence : sequence + 2]):
+            seen = np.arange(visibility.first_keys[row], visibility.key_stops[row])
+            page, offset = np.divmod(seen, visibility.page_tokens)
+            yield np.asarray(pages)[page] * visibility.page_tokens + offset
+
+
+def _on_the_host(seen: FixedVisibility) -> Visibility:
+    tensors = seen.first_keys, seen.key_stops, seen.table_starts, seen.pages
+    first_keys, key_stops, table_starts, pages = (tensor.cpu().numpy() for tensor in tensors)
+    table_stops = table_starts - key_stops // -seen.page_tokens
+    tables = [pages[start:stop].tolist() for start, stop in zip(table_starts, table_stops, strict=True)]
+    return Visibility(np.arange(len(tables) + 1), first_keys, key_stops, tables, seen.page_tokens)
+
+
 def group_peaks(logits: Tensor) -> Tensor:
     whole = logits.shape[1] // ID_GROUP * ID_GROUP
     peaks = logits[:, :whole].view(len(logits), whole // ID_GROUP, ID_GROUP).amax(2)
@@ -231,7 +317,7 @@ def group_peaks(logits: Tensor) -> Tensor:
     return torch.cat([peaks, logits[:, whole:].amax(1, keepdim=True)], dim=1)
 
 
-def _order(values: Tensor, ids: Tensor) -> Tensor:
+def ordering(values: Tensor, ids: Tensor) -> Tensor:
     """Integers that sort as the values do, and then by falling id. torch's top-k breaks ties at will."""
     bits = (values + 0.0).view(torch.int32)  # adding zero makes -0.0 equal 0.0
     return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - ids

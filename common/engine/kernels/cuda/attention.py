@@ -15,15 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import FixedVisibility, Visibility, join_tables
-from common.engine.kernels.cuda.tiling import Chip, Tiling, attention_tiling
+from common.engine.kernels.cuda.squash import tanh
+from common.engine.kernels.cuda.tiling import Chip, Tiling, attention_tiling, block_for
 from common.engine.kernels.plain import Attention, Kernels
 
 _MOST_PARTS = 32
 # Even a full batch is cut, or its longest context would run on alone.
 _FEWEST_PARTS = 4
 _SHORTEST_PART = tl.constexpr(128)
-# tl.dot takes nothing narrower.
-_SMALLEST_BLOCK = 16
 
 
 @triton.jit
@@ -45,6 +44,7 @@ def _absorb_keys(
     PAGE: tl.constexpr = LAYOUT[1]
     VALUE_OFFSET: tl.constexpr = LAYOUT[2]
     DIM: tl.constexpr = LAYOUT[3]
+    CAP: tl.constexpr = LAYOUT[4]
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, query.shape[1])[None, :]
     cells = offsets[:, None] * SLOT_STRIDE + dims
     for first in range(start, stop, BLOCK_KEYS):
@@ -54,6 +54,8 @@ def _absorb_keys(
         if MASKED:  # an unused slot may hold NaN, which a weight of zero would not hide
             readable = readable & ((positions >= lowest) & (positions < stop))[:, None]
         scores = tl.dot(query, tl.trans(tl.load(block + cells, readable, 0.0)), input_precision="ieee")
+        if CAP:
+            scores = CAP * tanh(scores / CAP)
         if MASKED:
             visible = (positions[None, :] >= first_keys[:, None]) & (positions[None, :] < key_stops[:, None])
             scores = tl.where(visible, scores, -float("inf"))
@@ -90,10 +92,11 @@ def _attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:
     """A program has some queries of one sequence, with all their heads that share a KV head.
 
-    With `log_totals`, it has one query and one part of its context.
+    With `log_totals`, it has one query and one part of its context. CAP bounds the scores before their scale.
     """
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     part, parts = tl.program_id(1), tl.num_programs(1)
@@ -115,7 +118,7 @@ def _attend(
     )
     seeing = (query, scale, first_keys, key_stops, lowest)
     keys, table = kv + kv_head * DIM, pages + tl.load(table_starts + tile)
-    LAYOUT: tl.constexpr = (SLOT_STRIDE, PAGE, KV_HEADS * DIM, DIM)
+    LAYOUT: tl.constexpr = (SLOT_STRIDE, PAGE, KV_HEADS * DIM, DIM, CAP)
     if log_totals is None:
         seen_by_all = tl.where(tl.max(first_keys, 0) > 0, start, tl.min(key_stops, 0) // BLOCK_KEYS * BLOCK_KEYS)
         state = _absorb_keys(state, seeing, keys, table, start, seen_by_all, LAYOUT, BLOCK_KEYS, False)
@@ -150,16 +153,13 @@ def _merge_parts(
     tl.store(output + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
 
 
-def _block(size: int) -> int:
-    return max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
-
-
 def _launch(
     grid: tuple[int, int],
     tensors: tuple[Tensor | None, ...],
     queries: Tensor,
     kv: Tensor,
     scale: float,
+    cap: float,
     page_tokens: int,
     tiling: Tiling,
 ) -> None:
@@ -169,7 +169,7 @@ def _launch(
     _attend[grid[0] * kv_heads, grid[1]](
         *(queries, kv, *tensors, scale / math.log(2)),
         *(queries.stride(0), kv.stride(0), page_tokens, kv_heads, heads // kv_heads, dim),
-        *(tiling.rows, tiling.columns, _block(dim)),
+        *(tiling.rows, tiling.columns, block_for(dim), cap / scale),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -194,26 +194,29 @@ def plan_packed(kernels: Kernels, visibility: Visibility) -> Attention:
     def tiles_of(tile_rows: int) -> tuple[Tensor, ...]:
         return kernels.to_device(_tiles(visibility, table_starts, tile_rows)).unbind()
 
-    def attend(queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+    def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
         rows, heads, dim = queries.shape
         tiling, group = attention_tiling(kv.dtype, dim), heads // kv.shape[2]
-        tiling = tiling._replace(rows=max(tiling.rows, _block(group)))
+        tiling = tiling._replace(rows=max(tiling.rows, block_for(group)))
         tiles, output = tiles_of(tiling.rows // group), queries.new_empty(rows, heads * dim)
-        _launch((len(tiles[0]), 1), (output, None, *tiles, *shared), queries, kv, scale, visibility.page_tokens, tiling)
+        tensors = (output, None, *tiles, *shared)
+        _launch((len(tiles[0]), 1), tensors, queries, kv, scale, cap, visibility.page_tokens, tiling)
         return output
 
     return attend
 
 
-def attend_in_parts(chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
+def attend_in_parts(
+    chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0
+) -> Tensor:
     """The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
     (rows, heads, dim), kv_heads = queries.shape, kv.shape[2]
     parts = min(max(4 * chip.multiprocessors // (rows * kv_heads), _FEWEST_PARTS), _MOST_PARTS)
-    tiling = attention_tiling(kv.dtype, dim)._replace(rows=_block(heads // kv_heads), warps=4)
+    tiling = attention_tiling(kv.dtype, dim)._replace(rows=block_for(heads // kv_heads), warps=4)
     partial_outputs = queries.new_empty(rows, heads, parts, dim, dtype=torch.float32)
     log_totals = queries.new_empty(rows, heads, parts, dtype=torch.float32)
     tensors = (partial_outputs, log_totals, None, None, seen.table_starts, seen.pages, seen.first_keys, seen.key_stops)
-    _launch((rows, parts), tensors, queries, kv, scale, seen.page_tokens, tiling)
+    _launch((rows, parts), tensors, queries, kv, scale, cap, seen.page_tokens, tiling)
     output = queries.new_empty(rows, heads * dim)
-    _merge_parts[(rows * heads,)](partial_outputs, log_totals, output, parts, dim, _MOST_PARTS, _block(dim))
+    _merge_parts[(rows * heads,)](partial_outputs, log_totals, output, parts, dim, _MOST_PARTS, block_for(dim))
     return output

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from common.engine.kernels.cuda.squash import tanh
 from common.engine.kernels.cuda.tiling import Chip, head_tiling
-from common.engine.kernels.plain import ScoringHead
+from common.engine.kernels.plain import ScoringHead, soft_cap
 
 _DEPTH = tl.constexpr(64)
 # This many tiles of rows pass over the weights together, and share them in the L2 cache.
@@ -29,6 +30,7 @@ def _reduce_product(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_IDS: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:
     """Leaves a peak and a sum of exponentials for each row and tile of ids."""
     ID_TILES: tl.constexpr = (VOCAB_SIZE + BLOCK_IDS - 1) // BLOCK_IDS
@@ -48,6 +50,8 @@ def _reduce_product(
             known = (ids < VOCAB_SIZE)[:, None] & (columns < WIDTH)
             right = tl.load(weight + ids.to(tl.int64)[:, None] * WIDTH + columns, known, 0.0)
         logits = tl.dot(left, tl.trans(right), logits, input_precision="ieee")
+    if CAP:
+        logits = CAP * tanh(logits / CAP)
     target = tl.load(targets + rows, inside, 0).to(tl.int32)
     own = tl.sum(tl.where(ids[None, :] == target[:, None], logits, 0.0), 1)
     tl.store(own_logits + rows, own, inside & (target // BLOCK_IDS == id_tile))
@@ -78,8 +82,8 @@ def _normalise(
 
 
 class FusedHead(ScoringHead):
-    def __init__(self, weight: Tensor, chip: Chip) -> None:
-        self._weight, self._tiling = weight, head_tiling(chip, weight.dtype)
+    def __init__(self, weight: Tensor, chip: Chip, cap: float = 0.0) -> None:
+        self._weight, self._tiling, self._cap = weight, head_tiling(chip, weight.dtype), float(cap)
         self._id_tiles = triton.cdiv(len(weight), self._tiling.columns)
         # Hopper's copy engine wants rows that start on 16-byte boundaries.
         self._descriptors = chip.hopper and weight.itemsize == 2 and weight[0].nbytes % 16 == 0
@@ -87,8 +91,8 @@ class FusedHead(ScoringHead):
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:
-            return torch.mm(hidden, self._weight.T, out_dtype=torch.float32)
-        return F.linear(hidden.float(), self._weight.float())
+            return soft_cap(torch.mm(hidden, self._weight.T, out_dtype=torch.float32), self._cap)
+        return soft_cap(F.linear(hidden.float(), self._weight.float()), self._cap)
 
     def own_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         rows, tiling = len(hidden), self._tiling
@@ -100,7 +104,7 @@ class FusedHead(ScoringHead):
             factors = [TensorDescriptor.from_tensor(matrix, [height, _DEPTH.value]) for matrix, height in blocks]
         _reduce_product[(triton.cdiv(rows, tiling.rows) * self._id_tiles,)](
             *(*factors, targets, own_logits, partials, rows),
-            *(*self._weight.shape, tiling.rows, tiling.columns, self._descriptors),
+            *(*self._weight.shape, tiling.rows, tiling.columns, self._descriptors, self._cap),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

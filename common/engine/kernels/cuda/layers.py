@@ -91,17 +91,19 @@ def rotate_and_store(qkv: Tensor, rotation: Tensor, head_norm: Norm | None, kv: 
 
 
 @triton.jit
-def _gate(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * (2 * WIDTH) + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(output + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    # GELU's tanh form is also x times a sigmoid: that of 2 sqrt(2 / pi) (x + 0.044715 x^3).
+    opening = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(output + row * WIDTH + columns, gate / (1 + tl.exp(-opening)) * up, inside)
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, gelu: bool = False) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, _GATE_BLOCK)](gate_up, output, width, _GATE_BLOCK)
+    _gate[rows, triton.cdiv(width, _GATE_BLOCK)](gate_up, output, width, _GATE_BLOCK, gelu)
     return output

@@ -18,13 +18,30 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def block_for(size: int) -> int:
+    """A power of two, and at least 16: tl.dot takes nothing narrower."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
 def attention_tiling(dtype: torch.dtype, dim: int) -> Tiling:
     """Rows are pairs of a query and a head; columns are keys."""
+    if dim > 256:
+        return Tiling(16, 16, 8, 1) if dtype == torch.float32 else Tiling(32, 16, 8, 2)
     if dtype == torch.float32:
         return Tiling(32, 16, 8, 2)
     if dim > 128:
         return Tiling(64, 32, 8, 2)
     return Tiling(128, 64, 8, 3)
+
+
+def latent_tiling(dtype: torch.dtype) -> Tiling:
+    """Rows are heads; columns are keys."""
+    return Tiling(16, 16, 8, 1) if dtype == torch.float32 else Tiling(32, 16, 8, 2)
+
+
+def expert_tiling(dtype: torch.dtype) -> Tiling:
+    """Rows are tokens; columns are outputs."""
+    return Tiling(32, 64, 8, 2) if dtype == torch.float32 else Tiling(64, 128, 8, 3)
 
 
 def head_tiling(chip: Chip, dtype: torch.dtype) -> Tiling:
