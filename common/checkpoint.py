@@ -9,12 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from common.denoising import Schedule
 from common.wire import PROTOCOL_VERSION
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
 # Keys of config.json that say nothing about the model's arithmetic.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype"}
+# Families that keep their language model's settings in `text_config`, with what published configs leave out.
+_WRAPPED = {
+    "gemma3": {"vocab_size": 262_208, "max_position_embeddings": 131_072},
+    "diffusion_gemma": {"vocab_size": 262_144, "max_position_embeddings": 131_072, "canvas_length": 256},
+}
 
 
 class Checkpoint:
@@ -27,10 +33,18 @@ class Checkpoint:
                 f"Found no config.json for {self.name!r}. Give a folder that has one, or a model's name on the "
                 "Hugging Face hub (check the spelling, --revision and the network; a gated model needs HF_TOKEN)."
             )
+        if defaults := _WRAPPED.get(config.get("model_type", "")):
+            outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+            config = defaults | (config.get("text_config") or {}) | outer
         self.config: dict[str, Any] = config
+        # None unless the model makes its tokens by denoising.
+        self.denoising: Schedule | None = None
+        if config.get("model_type") == "diffusion_gemma":
+            self.denoising = Schedule.read(self._positive("canvas_length"), self.generation_config)
         self.vocab_size = self._positive("vocab_size")
         self.max_model_len = self._positive("max_position_embeddings", "n_positions")
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        rope = rope.get("full_attention") or rope
         trained_len = rope.get("original_max_position_embeddings", self.max_model_len)
         kind = rope.get("rope_type", rope.get("type"))
         if kind == "yarn" and "original_max_position_embeddings" in rope:
@@ -106,6 +120,8 @@ class Checkpoint:
             for key, value in self.config.items()
             if key not in _INCIDENTAL
         }
+        if self.denoising:
+            config |= {f"denoising.{name}": str(value) for name, value in self.denoising._asdict().items()}
         tokenizer = self.tokenizer_file
         return config | {
             "protocol": str(PROTOCOL_VERSION),

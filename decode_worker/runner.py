@@ -40,9 +40,13 @@ class DecodeRunner:
                 return []
 
             return nothing
+        return self._continue(continuations)
+
+    def _continue(self, continuations: list[Continuation]) -> Callable[[], Results]:
+        engine = self._engine
         tokens = self._input_tokens(continuations)
         sequences, readouts = [], []
-        for row, (job, choice, positions, log, pages) in enumerate(continuations):
+        for row, (job, choice, positions, log, pages, _) in enumerate(continuations):
             sequences.append(SequenceRows(positions, positions.stop, pages))
             predicted = range(positions.stop, positions.stop + 1)
             readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class _Choice:
     # Whether its last page is one that another choice goes on writing to.
     borrows: bool
     steps_in_flight: int = 0
+    drafts: dict[int, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -236,6 +238,8 @@ class DecodeScheduler:
         choice.borrows = False
         choice.pages += self._pages.allocate(self._new_pages(choice))
         positions = range(choice.stored, choice.length + choice.steps_in_flight)
-        step.continuations.append(Continuation(choice.job, choice.index, positions, choice.tokens, choice.pages))
+        step.continuations.append(
+            Continuation(choice.job, choice.index, positions, choice.tokens, choice.pages, choice.drafts)
+        )
         choice.stored = positions.stop
         choice.steps_in_flight += 1

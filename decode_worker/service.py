@@ -9,6 +9,7 @@ from common.messages import Fragment, KvFrame
 from common.pages import PageAllocator
 from common.process import Lifecycle
 from common.worker import Worker
+from decode_worker.canvas_runner import CanvasRunner
 from decode_worker.reservation import ModelTraits
 from decode_worker.runner import DecodeRunner, Results
 from decode_worker.scheduler import DecodeScheduler
@@ -20,10 +21,12 @@ from splitfill.settings import Assignment
 async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     thread = ModelThread()
     engine = await thread.call(lambda: Engine(assignment, decodes=True))
-    runner = await thread.call(lambda: DecodeRunner(engine))
+    denoiser = engine.denoiser
+    runner = CanvasRunner(engine, denoiser) if denoiser else DecodeRunner(engine)
     worker: Worker[Step, Results] = Worker(lambda: engine.progress, lifecycle, assignment.settings.drain_timeout)
-    pages = PageAllocator(engine.identity.kv_pages, engine.identity.page_tokens)
-    traits = ModelTraits(len(engine.pool.layers), engine.pool.row_bytes)
+    pages = PageAllocator(engine.usable_pages, engine.identity.page_tokens)
+    block_tokens = denoiser.schedule.canvas_length if denoiser else None
+    traits = ModelTraits(len(engine.pool.layers), engine.pool.row_bytes, engine.identity.prefill_tokens, block_tokens)
     scheduler = DecodeScheduler(pages, traits, worker.emit, worker.congested)
 
     def receive(item: Fragment | KvFrame) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common.jobs import Job
 from common.messages import KvFrame
@@ -27,6 +27,8 @@ class Continuation(NamedTuple):
     # The log, by position.
     tokens: Tokens
     pages: Sequence[int]
+    # A runner's work on blocks that are not in the log yet, by first position. It ends with the choice.
+    drafts: dict[int, Any]
 
 
 @dataclass(eq=False)

@@ -44,6 +44,7 @@ class PrefillRunner:
         self._shard = exchange.shard if exchange else Shard()
         self._exporter = KvExporter(engine, self._shard)
         self._store = ScoreStore(engine) if caching else None
+        self._draws = engine.identity.prefill_tokens > 0
 
     def launch(self, plan: Plan) -> Callable[[], Results]:
         """Calling the result waits for the step, and gives what this rank has to ship."""
@@ -57,7 +58,7 @@ class PrefillRunner:
         computed = [chunk for chunk in plan.chunks if not chunk.cached]
         for chunk in computed:
             own = self._own(chunk)
-            readouts += readouts_of(chunk.job, own, rows.add(chunk.job, own, self._slots(chunk, own)))
+            readouts += readouts_of(chunk.job, own, rows.add(chunk.job, own, self._slots(chunk, own)), self._draws)
         computed_rows = rows.count
         for chunk in plan.chunks:
             if chunk.cached:
@@ -113,7 +114,7 @@ class PrefillRunner:
         assert self._store
         job, own = chunk.job, self._own(chunk)
         slots = self._slots(chunk, own)
-        for readout in readouts_of(job, own, range(len(own))):
+        for readout in readouts_of(job, own, range(len(own)), self._draws):
             found, records = np.zeros(1, np.bool_), None
             if not readout.draws:
                 at = readout.positions
@@ -129,13 +130,13 @@ class PrefillRunner:
                     yield run._replace(rows=rows.add(job, own[local], slots[local]))
 
 
-def readouts_of(job: Job, own: range, rows: range) -> list[Readout]:
+def readouts_of(job: Job, own: range, rows: range, draws: bool = True) -> list[Readout]:
     """The row at position p predicts position p + 1: a prompt token to score, or each choice's next token."""
     predicted = range(own.start + 1, own.stop + 1, own.step)
     wanted = job.scored_prompt
     scored = slice(*(len(range(predicted.start, bound, own.step)) for bound in (wanted.start, wanted.stop)))
     readouts = [Readout(job, PROMPT, rows[scored], predicted[scored], job.tokens, job.prompt_scoring)]
-    if len(job.tokens) in predicted:
+    if draws and len(job.tokens) in predicted:
         readouts += [
             Readout(job, choice, rows[-1:], predicted[-1:], job.tokens, job.output_scoring) for choice in job.choices
         ]

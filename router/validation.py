@@ -34,6 +34,17 @@ MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
+# Options that shape the draw of one token after another, with the values at which they do nothing.
+_TOKEN_BY_TOKEN: dict[Any, tuple[float, ...]] = {
+    "temperature": (1,),
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "min_tokens": (0,),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class ServedModel:
     generation_config: dict[str, Any]
     vocabulary: Vocabulary | None
     chat_template: "ChatTemplate | None" = None
+    # Whether it makes blocks of tokens by denoising, on a schedule of its own.
+    denoises: bool = False
 
 
 class Prepared(NamedTuple):
@@ -81,6 +94,8 @@ def prepare(
     within("The number of prompts", tally.prompts, 1, MAX_PROMPTS)
     _check_stops(request.sampling.stop, model)
     sampling = _sampling(request.sampling, model)
+    if model.denoises and (request.sampling.max_tokens or not request.sampling.HasField("max_tokens")):
+        _check_denoising(request, model)
     n = request.sampling.n if request.sampling.HasField("n") else 1
     within("n", n, 1, MAX_CHOICES)
     tally.sequences += n * len(request.prompts)
@@ -204,6 +219,15 @@ def _check_stops(stops: Sequence[str], model: ServedModel) -> None:
         within("The length of a stop string", len(stop), 1, MAX_STOP_CHARS)
     if stops and model.vocabulary is None:
         raise InvalidRequestError(f"{model.name} has no tokenizer.json. Use stop_token_ids, not stop.")
+
+
+def _check_denoising(request: pb.GenerateRequest, model: ServedModel) -> None:
+    why = f"has no meaning for {model.name}, which denoises whole blocks on a schedule of its own"
+    for field, value in request.sampling.ListFields():
+        if field.name == "logit_bias" or value not in _TOKEN_BY_TOKEN.get(field.name, [value]):
+            raise InvalidRequestError(f"{field.name} {why}. Leave it out.")
+    if request.output_scores.mode == pb.SCORE_MODE_SAMPLED:
+        raise InvalidRequestError(f"A score as sampled {why}. Ask for raw or tempered scores.")
 
 
 def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:

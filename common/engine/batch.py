@@ -59,6 +59,19 @@ def flatten(ranges: Sequence[range]) -> NDArray[np.int64]:
     return np.concatenate([np.arange(values.start, values.stop, values.step) for values in ranges])
 
 
+def bidirectional(canvases: Sequence[SequenceRows], page_tokens: int, window: int | None) -> Visibility:
+    """Each row sees all of its canvas, and as much before it as the first row would see causally."""
+    lengths = [len(canvas.local_positions) for canvas in canvases]
+    first_keys = [max(0, canvas.local_positions.start + 1 - window) if window else 0 for canvas in canvases]
+    return Visibility(
+        row_starts=np.cumsum([0, *lengths]),
+        first_keys=np.repeat(first_keys, lengths),
+        key_stops=np.repeat([canvas.context_length for canvas in canvases], lengths),
+        page_tables=[canvas.pages for canvas in canvases],
+        page_tokens=page_tokens,
+    )
+
+
 def causal(sequences: Sequence[SequenceRows], page_tokens: int, window: int | None) -> Visibility:
     present = [sequence for sequence in sequences if sequence.local_positions]
     key_stops = flatten([sequence.local_positions for sequence in present]) + 1

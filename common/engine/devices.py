@@ -79,15 +79,22 @@ def claim_share(assignment: Assignment, kernels: Kernels) -> int | None:
     return share
 
 
+def canvas_bytes(kernels: Kernels, canvas_length: int, hidden_size: int) -> int:
+    """What denoising adds to a decode step: a chunk's activations, and the soft embeddings of a full batch."""
+    activations = max(kernels.chunk_tokens, canvas_length) * _ACTIVATION_COPIES * kernels.widest_output
+    return (activations + MOST_ROWS * canvas_length * hidden_size) * kernels.dtype.itemsize
+
+
 def step_bytes(settings: Settings, kernels: Kernels, decodes: bool, row_bytes: int, max_model_len: int) -> int:
     """What a step on a card needs beside weights and pool. `row_bytes` is a token's KV in one layer."""
     activation_bytes = _ACTIVATION_COPIES * kernels.widest_output * kernels.dtype.itemsize
+    fixed_bytes = kernels.head_budget_bytes + kernels.scratch_bytes + PIECE_BYTES
     if decodes:
-        return kernels.head_budget_bytes + MOST_ROWS * activation_bytes + HELD_BYTES + PIECE_BYTES
+        return fixed_bytes + MOST_ROWS * activation_bytes + HELD_BYTES
     chunk_tokens = kernels.chunk_tokens * settings.cp if settings.chunk_tokens is None else settings.chunk_tokens
     rows = chunk_tokens or max_model_len
     gathered_bytes = _GATHERED_COPIES * (max_model_len + 4 * rows) * row_bytes if settings.cp > 1 else 0
-    return kernels.head_budget_bytes + rows // settings.cp * activation_bytes + gathered_bytes + PIECE_BYTES
+    return fixed_bytes + rows // settings.cp * activation_bytes + gathered_bytes
 
 
 def unused_bytes(kernels: Kernels, share_bytes: int) -> int:

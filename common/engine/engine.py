@@ -11,16 +11,25 @@ import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.engine.batch import SequenceRows
-from common.engine.devices import card_pool_slots, claim_share, cpu_pool_slots, open_device, step_bytes, unused_bytes
+from common.engine.batch import SequenceRows, bidirectional
+from common.engine.denoiser import Denoiser
+from common.engine.devices import (
+    canvas_bytes,
+    card_pool_slots,
+    claim_share,
+    cpu_pool_slots,
+    open_device,
+    step_bytes,
+    unused_bytes,
+)
 from common.engine.exchange import Exchange
 from common.engine.graphs import DecodeGraphs
 from common.engine.head import Head
 from common.engine.kernels.plain import Kernels
-from common.engine.models import Model, load_model
+from common.engine.models import DiffusionModel, Model, load_model
 from common.engine.pool import KvPool, row_words
 from common.engine.staging import StagingBuffer
-from common.engine.step import PackedStep
+from common.engine.step import PackedStep, StepContext
 from common.messages import Identity
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
@@ -45,8 +54,12 @@ class Engine:
         self.max_model_len = longest = checkpoint.max_model_len
         self.overlap = kernels.device.type == "cuda" if settings.overlap is None else settings.overlap
         self.progress = 0
-        self.model = load_model(checkpoint, kernels, settings.random_weights)
+        self.model = load_model(checkpoint, kernels, settings)
         self.head = Head(self.model.head, checkpoint.vocab_size, kernels, self._advance)
+        self.denoiser: Denoiser | None = None
+        if (schedule := checkpoint.denoising) and isinstance(self.model, DiffusionModel):
+            self.denoiser = Denoiser(self.model, schedule, checkpoint.vocab_size, kernels, self._advance)
+        canvas = schedule.canvas_length if schedule and decodes else 0
         states, ranks = self.model.layer_states, 1 if decodes else settings.cp
         row_bytes = 4 * row_words(states)
         token_bytes = row_bytes * len(states)
@@ -56,24 +69,29 @@ class Engine:
             slots = cpu_pool_slots(assignment, kernels, slot_bytes, ranks, longest)
         else:
             spare = unused_bytes(kernels, share_bytes) - step_bytes(settings, kernels, decodes, row_bytes, longest)
+            spare -= canvas_bytes(kernels, canvas, self.model.hidden_size) + canvas * token_bytes if canvas else 0
             slots = card_pool_slots(settings, spare, slot_bytes, ranks)
         if slots * ranks < kernels.page_slots:
             raise StartupError(
                 f"The KV pool would hold {max(0, slots * ranks)} tokens, less than a page of {kernels.page_slots}. "
                 "Raise --kv-tokens, free some memory, or start fewer workers."
             )
-        pages, captures = -(-slots // kernels.page_slots), decodes and kernels.captures
-        self.pool = KvPool(states, pages + 1 if captures else pages, kernels.page_slots, kernels.device)
+        pages, captures = -(-slots // kernels.page_slots), decodes and kernels.captures and not canvas
+        # A canvas reaches past the end of the longest sequence that the worker says it can hold.
+        self.usable_pages = pages + -(-canvas // kernels.page_slots)
+        self.pool = KvPool(states, self.usable_pages + captures, kernels.page_slots, kernels.device)
         self._graphs = DecodeGraphs(self.model, self.pool, kernels, longest) if captures else None
+        names = ", ".join(state.name for state in states[0])
         self.identity = Identity(
             fingerprint=checkpoint.fingerprint()
             | {
                 "weights": checkpoint.weight_version(),
                 "dtype": str(kernels.dtype),
-                "kv_layout": f"{len(states)} layers of {self.pool.row_bytes} bytes",
+                "kv_layout": f"{len(states)} layers of {self.pool.row_bytes} bytes: {names}",
             },
             kv_pages=pages,
             page_tokens=kernels.page_slots * ranks,
+            prefill_tokens=0 if schedule else 1,
             kv_bytes_per_token=token_bytes,
             pids=(os.getpid(),),
         )
@@ -89,6 +107,9 @@ class Engine:
         for layer in range(len(self.pool.layers)):  # the other ranks need our KV even when we have no rows
             step.context(layer)
         return torch.empty(0, self.model.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
+
+    def canvas_step(self, canvases: Sequence[SequenceRows]) -> StepContext:
+        return PackedStep(canvases, self.pool, self.kernels, None, self._advance, bidirectional)
 
     def _advance(self) -> None:
         self.progress += 1

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.batch import FixedVisibility, SequenceRows, join_tables
-from common.engine.kernels.plain import Attention, Kernels
+from common.engine.kernels.plain import Attention, Kernels, Selection
 from common.engine.models import Model
 from common.engine.pool import KvPool
 from common.engine.step import StepContext
@@ -34,23 +34,28 @@ def lay_out(sequences: Sequence[SequenceRows], page_slots: int, spare_page: int)
 
 
 class _FixedStep(StepContext):
-    def __init__(self, layout: Tensor, rows: int, pool: KvPool, kernels: Kernels) -> None:
+    def __init__(self, layout: Tensor, rows: int, pool: KvPool, kernels: Kernels, longest: int) -> None:
         positions, slots, self._table_starts = layout[:_TABLES_AT].view(3, -1)[:, :rows]
         super().__init__(pool, positions, slots)
-        self._pages, self._kernels = layout[_TABLES_AT:], kernels
+        self._pages, self._kernels, self._longest = layout[_TABLES_AT:], kernels, longest
 
     def _plan(self, window: int | None) -> Attention:
+        return self._kernels.plan_fixed_attention(self._seen(window))
+
+    def _plan_selection(self) -> Selection:
+        return self._kernels.plan_fixed_selection(self._seen(None), self._longest)
+
+    def _seen(self, window: int | None) -> FixedVisibility:
         key_stops = self.positions + 1
         first_keys = (key_stops - window).clamp_min_(0) if window else torch.zeros_like(key_stops)
-        seen = FixedVisibility(first_keys, key_stops, self._table_starts, self._pages, self._pool.page_slots)
-        return self._kernels.plan_fixed_attention(seen)
+        return FixedVisibility(first_keys, key_stops, self._table_starts, self._pages, self._pool.page_slots)
 
 
 class DecodeGraphs:
     """The pool's last page is the spare one, which padding writes to. No sequence may be given it."""
 
     def __init__(self, model: Model, pool: KvPool, kernels: Kernels, max_model_len: int) -> None:
-        self._model, self._pool, self._kernels = model, pool, kernels
+        self._model, self._pool, self._kernels, self._longest = model, pool, kernels, max_model_len
         most_pages = MOST_ROWS * min(-(-max_model_len // pool.page_slots), pool.pages) + 1
         self._layout = torch.zeros(_TABLES_AT + most_pages, dtype=torch.int64, device=kernels.device)
         self._tokens = self._layout.new_zeros(MOST_ROWS)
@@ -76,5 +81,5 @@ class DecodeGraphs:
         self._layout[: len(layout)].copy_(self._kernels.to_device(layout))
 
     def _run(self, rows: int) -> None:
-        step = _FixedStep(self._layout, rows, self._pool, self._kernels)
+        step = _FixedStep(self._layout, rows, self._pool, self._kernels, self._longest)
         self._hidden[:rows].copy_(self._model.forward(self._tokens[:rows], step))

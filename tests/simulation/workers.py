@@ -157,7 +157,7 @@ class DecodeWorker(Worker):
                 self.pool.write(pages, position, value)
         self.pool.copy(step.copies)
         fragments, drawn, block = [], {}, self.world.traits.block_tokens
-        for job, choice, positions, log, pages in step.continuations:
+        for job, choice, positions, log, pages, _ in step.continuations:
             tokens = [self.drawn[job.lease, choice] if token == PENDING else token for token in log[: positions.stop]]
             values = self.pool.extend(pages, positions.start, tokens[positions.start :])
             count = 1 if block is None else self.world.random.choice([0, 0, block])

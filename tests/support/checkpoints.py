@@ -1,6 +1,8 @@
 """Tiny random checkpoints of each family, written by transformers."""
 
+import copy
 import json
+import shutil
 from pathlib import Path
 
 import tokenizers
@@ -38,6 +40,35 @@ _DECODER = _COMMON | {
 }
 
 
+_GEMMA = _DECODER | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 19, "pad_token_id": None}
+_GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA3 = _GEMMA | {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    }
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+_DEEPSEEK = _DECODER | _EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8}
+_DEEPSEEK |= {"n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}}
+_DEEPSEEK |= {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+# With few heads the ReLU leaves ties at zero, which transformers breaks at will.
+_DEEPSEEK |= {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
+CANVAS = 8
+_DIFFUSION = _DECODER | {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "sliding_window": 12}
+_DIFFUSION |= {"layer_types": _GEMMA["layer_types"], "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+# At full strength a random model never settles on a canvas, and each step multiplies rounding errors by five.
+_DAMPED = ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight", "conditioning.down_proj.weight")
+# Loose enough for random weights: a step keeps some draws and not others, and some canvases end early.
+DENOISING = {"max_denoising_steps": 6, "t_max": 0.9, "t_min": 0.2, "stability_threshold": 1}
+DENOISING |= {
+    "confidence_threshold": 0.1,
+    "sampler_config": {"_cls_name": "EntropyBoundSamplerConfig", "entropy_bound": 0.5},
+}
+
+
 def _rope(kind, **settings):
     return ("llama", _DECODER | {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}})
 
@@ -61,6 +92,25 @@ FAMILIES = {
     "mistral": ("mistral", _DECODER | {"sliding_window": 21}),
     "qwen2": ("qwen2", _DECODER | {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}),
     "qwen3": ("qwen3", _DECODER | {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _DECODER
+        | _EXPERTS
+        | {"num_experts": 5, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-vision": ("gemma3", {"text_config": _GEMMA3, "vision_config": _VISION, "initializer_range": 0.2}),
+    "deepseek": ("deepseek_v32", _DEEPSEEK),
+    "diffusion": (
+        "diffusion_gemma",
+        {
+            "text_config": _DIFFUSION,
+            "vision_config": _VISION | {"model_type": "gemma4_vision", "num_key_value_heads": 1, "head_dim": 16},
+            "canvas_length": CANVAS,
+            "initializer_range": 0.2,
+        },
+    ),
     "gpt2": ("gpt2", _COMMON | {"n_embd": 64, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True}),
 }
 
@@ -68,16 +118,32 @@ FAMILIES = {
 def write_checkpoint(folder, family, seed=0, **overrides):
     kind, settings = FAMILIES[family]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **settings | overrides)
-    )
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings) | overrides)
+    if family == "diffusion":
+        model = transformers.DiffusionGemmaForBlockDiffusion(config)
+        model.generation_config = model.generation_config_class(**copy.deepcopy(DENOISING))
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters():
+            if family == "diffusion" and name.endswith(_DAMPED):
+                parameter.mul_(0.4)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer.add_(0.2 * torch.randn_like(buffer))
     model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
     write_tokenizer(folder, byte_level_tokenizer())
     return str(folder)
+
+
+def edited(source, folder, file="config.json", edit=dict, **changes):
+    """A copy of a checkpoint, with other settings in one of its files."""
+    path = shutil.copytree(source, folder / "model") / file
+    path.write_text(json.dumps(edit(json.loads(path.read_text())) | changes))
+    return str(path.parent)
 
 
 def write_tokenizer(folder, tokenizer, **settings):

@@ -13,13 +13,22 @@ TOLERANCE = 1e-3
 
 @cache
 def reference_model(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    kind = transformers.AutoConfig.from_pretrained(model).model_type
+    if kind == "diffusion_gemma":
+        return transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(model, dtype=torch.float32).eval()
+    # The default, torch's fused attention, leaves out the soft cap.
+    attention = {"attn_implementation": "eager"} if kind == "gemma2" else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **attention).eval()
 
 
 @torch.no_grad()
 def logits(model, tokens):
     """Row i predicts position i + 1."""
-    return reference_model(model)(torch.tensor([[int(token) for token in tokens]])).logits[0]
+    reference, ids = reference_model(model), torch.tensor([[int(token) for token in tokens]])
+    if reference.config.model_type != "diffusion_gemma":
+        return reference(ids).logits[0]
+    cap = reference.final_logit_softcapping
+    return cap * torch.tanh(reference.lm_head(reference.model.encoder(ids).last_hidden_state[0]) / cap)
 
 
 @torch.no_grad()

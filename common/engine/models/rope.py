@@ -14,8 +14,12 @@ class Rope:
         settings = config.get("rope_parameters") or config.get("rope_scaling") or {}
         theta = settings.get("rope_theta", config.get("rope_theta", 10000.0))
         kind = settings.get("rope_type", settings.get("type", "default"))
-        if settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
-            raise StartupError("config.json sets partial_rotary_factor, which this family does not support.")
+        turning = settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+        if turning != 1 and kind != "proportional":
+            raise StartupError(
+                f"config.json sets partial_rotary_factor with RoPE of type {kind!r}, but only proportional RoPE "
+                "can turn part of a head. Choose another checkpoint."
+            )
         trained_len = settings.get("original_max_position_embeddings", config["max_position_embeddings"])
         factor = settings.get("factor") or config["max_position_embeddings"] / trained_len
         # In float32 as in training: at long contexts the rounding of the angles shows in the scores.
@@ -26,6 +30,9 @@ class Rope:
             kept = torch.ones_like(frequencies)
         elif kind == "linear":
             kept = torch.zeros_like(frequencies)
+        elif kind == "proportional":  # the slowest pairs do not turn at all
+            kept = torch.zeros_like(frequencies)
+            frequencies[int(turning * dim // 2) :] = 0
         elif kind == "llama3":
             turns = trained_len * frequencies / (2 * math.pi)
             kept = _ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
@@ -38,14 +45,24 @@ class Rope:
             magnitude = math.sqrt(1 + math.log(max(factor, 1), trained_len))
         else:
             raise StartupError(
-                f"config.json asks for RoPE of type {kind!r}; supported are linear, dynamic, llama3, yarn and longrope."
+                f"config.json asks for RoPE of type {kind!r}; supported are linear, dynamic, llama3, yarn, "
+                "longrope and proportional."
             )
         self._frequencies = (frequencies * kept + frequencies / factor * (1 - kept)).to(device)
         self._magnitude = torch.tensor(float(settings.get("attention_factor") or magnitude), device=device)
+        # What DeepSeek multiplies attention's scores by, on top of the magnitude of the rotary part.
+        growth = 0 if kind == "default" else 0.1 * math.log(max(factor, 1))
+        self.softmax_factor: float = (1 + growth * (settings.get("mscale_all_dim") or 0)) ** 2
 
     def rotation(self, positions: Tensor) -> Tensor:
         """Complex, [rows, 1, dim / 2]."""
         return torch.polar(self._magnitude, positions[:, None, None] * self._frequencies)
+
+
+def rotate(vectors: Tensor, rotation: Tensor) -> Tensor:
+    """Neighbouring elements turn as a pair."""
+    pairs = torch.complex(vectors[..., ::2].float(), vectors[..., 1::2].float())
+    return torch.view_as_real(pairs * rotation).flatten(-2).to(vectors.dtype)
 
 
 def pair_up(weight: Tensor, dim: int) -> Tensor:
