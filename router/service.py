@@ -40,6 +40,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     model = ServedModel(
         settings.name, checkpoint.vocab_size, checkpoint.max_model_len, checkpoint.generation_config, vocabulary
     )
+    model = replace(model, denoises=checkpoint.denoising is not None)
     if settings.http:
         from router.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
 
