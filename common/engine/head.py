@@ -51,12 +51,15 @@ class HeadOutput:
 
 
 class Head:
-    """Three quarters of the budget hold a tile of logits. The rest reduces it, a block of rows at a time."""
+    """Two thirds of the budget hold a tile of logits. A sixth reduces it, a block of rows at a time.
+
+    The rest is for what kernels and the allocator take beside that.
+    """
 
     def __init__(self, project: Linear, vocab_size: int, kernels: Kernels, advance: Callable[[], None]) -> None:
         self._project, self._vocab_size, self._kernels, self._advance = project, vocab_size, kernels, advance
-        self._scratch_bytes = kernels.head_budget_bytes // 4
-        self._tile_rows = max(1, 3 * self._scratch_bytes // (4 * vocab_size))
+        self._scratch_bytes = kernels.head_budget_bytes // 6
+        self._tile_rows = kernels.head_tile_rows(vocab_size)
 
     def launch(self, hidden: Tensor, input_tokens: Tensor, readouts: Sequence[Readout]) -> HeadOutput:
         """`input_tokens` are the tokens that the rows of `hidden` were computed from."""

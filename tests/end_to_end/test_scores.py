@@ -224,8 +224,10 @@ def test_a_nan_fails_its_own_request_and_no_other(tiny, tmp_path, monkeypatch, c
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-def test_unbounded_logits(tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_unbounded_logits(tmp_path, monkeypatch, compiler):
     """At the context limit and unchunked, the logits of this prompt would take 1.6 GB."""
+    monkeypatch.setenv("CC", compiler)
     config = transformers.LlamaConfig(
         vocab_size=100_000,
         hidden_size=32,

@@ -128,6 +128,9 @@ class Kernels:
         wide = self.parameter(weight).float()
         return lambda hidden: F.linear(hidden.float(), wide)
 
+    def head_tile_rows(self, vocab_size: int) -> int:
+        return max(1, self.head_budget_bytes * 2 // 3 // (4 * vocab_size))
+
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         """Adds delta to the residual in place, and returns its RMS norm."""
         if delta is not None:

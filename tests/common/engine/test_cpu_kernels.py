@@ -49,7 +49,7 @@ def test_linear_has_the_accuracy_of_float32(make_kernels, few_rows, dtype, outpu
     torch.manual_seed(0)
     weight, bias = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype), torch.randn(outputs)
     linear = make_kernels(few_rows).linear(weight, bias)
-    for rows in (1, 3, 4, 5, 16, 17, 33, 300):
+    for rows in (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 300, 800):
         x = torch.randn(rows, inputs)
         exact = x.double() @ weight.double().T + bias
         assert (linear(x) - exact).abs().max() < 1e-5
@@ -100,6 +100,17 @@ def test_summary_with_ties_and_impossible_tokens(kernels):
     for ours, theirs in zip(*(each.summarise(logits, targets, True, True) for each in (kernels, PLAIN)), strict=True):
         close(ours, theirs)
     close(kernels.sort_descending(logits), PLAIN.sort_descending(logits))
+
+
+@pytest.mark.parametrize(("vocab_size", "k"), [(1, 1), (64, 64), (333, 1), (333, 70), (333, 333), (5000, 1024)])
+def test_top_ids_with_ties_impossible_tokens_and_nan(kernels, vocab_size, k):
+    logits = torch.randn(6, vocab_size)
+    logits[1], logits[2], logits[3, 1:], logits[4] = logits[1].round(), logits[2].sort().values, -torch.inf, torch.nan
+    logits[5, -1] = -torch.tensor(torch.nan)
+    summary = kernels.summarise(logits, torch.zeros(6, dtype=torch.int64), False, False)
+    ids = kernels.top_ids(logits, summary.group_peaks, k)
+    assert torch.equal(ids[:4], logits[:4].sort(descending=True, stable=True).indices[:, :k])
+    assert summary.log_sum.isnan().tolist() == [False] * 4 + [True] * 2
 
 
 def test_without_a_compiler_torch_operators_serve(monkeypatch, caplog):

@@ -23,6 +23,8 @@ _SIGNATURES = {
     "add_norm": "ppppllf",
     "gate": "ppll",
     "rotate_and_store": "pppppplllllf",
+    "summarise": "pppppppll",
+    "top_ids": "ppplll",
     "attend": "ppppppppllllllf",
 }
 _TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from common.engine.batch import Visibility
 from common.engine.kernels.cpu.portable import PortableKernels
-from common.engine.kernels.plain import Attention, Linear, Norm
+from common.engine.kernels.plain import ID_GROUP, Attention, Linear, Norm, RowSummary
 
-# As in linear.c.
-_PANEL, _DEPTH, _TILE_ROWS, _ROW_BLOCK = 16, 32, 16, 4
+# As in c/.
+_PANEL, _DEPTH, _TILE_ROWS, _FEW_ROWS = 16, 32, 16, 4
 
 
 class NativeKernels(PortableKernels):
@@ -25,26 +25,29 @@ class NativeKernels(PortableKernels):
         self._has_tiles = bool(library.has_tiles())
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        outputs, inputs = weight.shape
-        narrow = weight.bfloat16()
-        lossless = weight.dtype == torch.bfloat16 or torch.equal(narrow.to(weight.dtype), weight)
-        if not (lossless and inputs % _DEPTH == 0 and (self._has_tiles or self._few_rows)):
+        if (packed := _pack(weight)) is None:
             return super().linear(weight, bias)
-        packed, library, has_tiles = _pack(narrow), self._library, self._has_tiles
-        bias = None if bias is None else self.parameter(bias)
+        outputs = len(weight)
+        if bias is None:
+            return lambda x: self._multiply(x, packed, torch.empty(x.shape[0], outputs))
+        wide_bias = self.parameter(bias)
+        return lambda x: self._multiply(x, packed, torch.empty(x.shape[0], outputs)).add_(wide_bias)
 
-        def product(x: Tensor) -> Tensor:
-            x, rows = x.contiguous(), x.shape[0]
-            out = torch.empty(rows, outputs)
-            arguments = x.data_ptr(), packed.data_ptr(), out.data_ptr(), rows, inputs, outputs
-            if has_tiles and not (self._few_rows and rows <= _ROW_BLOCK):
-                scratch = torch.empty(rows + -rows % _TILE_ROWS, 3 * inputs, dtype=torch.bfloat16)
-                library.linear_tiles(*arguments, scratch.data_ptr())
-            else:
-                library.linear_vectors(*arguments)
-            return out if bias is None else out.add_(bias)
+    def head(self, weight: Tensor) -> Linear:
+        if (packed := _pack(weight)) is None:
+            return super().head(weight)
+        tile = self._logits_tile(len(weight))
+        return lambda hidden: self._multiply(hidden, packed, tile[: len(hidden)])
 
-        return product
+    def _multiply(self, x: Tensor, packed: Tensor, out: Tensor) -> Tensor:
+        x, (rows, inputs) = x.contiguous(), x.shape
+        arguments = x.data_ptr(), packed.data_ptr(), out.data_ptr(), rows, inputs, out.shape[1]
+        if self._has_tiles and rows and not (self._few_rows and rows <= _FEW_ROWS):
+            scratch = torch.empty(rows + -rows % _TILE_ROWS, 3 * inputs, dtype=torch.bfloat16)
+            self._library.linear_tiles(*arguments, scratch.data_ptr())
+        else:
+            self._library.linear_vectors(*arguments)
+        return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         out, added = torch.empty_like(residual), None if delta is None else delta.data_ptr()
@@ -82,9 +85,27 @@ class NativeKernels(PortableKernels):
 
         return attend
 
+    def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
+        logits, targets, (rows, vocab_size) = logits.contiguous(), targets.long().contiguous(), logits.shape
+        peak, log_sum, entropies = torch.empty(3, rows)
+        group_peaks = torch.empty(rows, -(-vocab_size // ID_GROUP))
+        ranks = torch.empty(rows, dtype=torch.int32) if rank else None
+        tensors = logits, targets, peak, log_sum, group_peaks, ranks, entropies
+        self._library.summarise(*(None if each is None else each.data_ptr() for each in tensors), rows, vocab_size)
+        return RowSummary(peak, log_sum, group_peaks, ranks, entropies if entropy else None)
 
-def _pack(weight: Tensor) -> Tensor:
-    padded = F.pad(weight, (0, 0, 0, -len(weight) % (2 * _PANEL))).contiguous()
+    def top_ids(self, logits: Tensor, group_peaks: Tensor, k: int) -> Tensor:
+        logits, ids = logits.contiguous(), torch.empty(len(logits), k, dtype=torch.int64)
+        self._library.top_ids(logits.data_ptr(), group_peaks.data_ptr(), ids.data_ptr(), *logits.shape, k)
+        return ids
+
+
+def _pack(weight: Tensor) -> Tensor | None:
+    """None unless bfloat16 holds the weights exactly, and their shape suits the kernels."""
+    narrow = weight.bfloat16()
+    if weight.shape[1] % _DEPTH or not (narrow is weight or torch.equal(narrow.to(weight.dtype), weight)):
+        return None
+    padded = F.pad(narrow, (0, 0, 0, -len(weight) % (4 * _PANEL))).contiguous()
     pairs = padded.view(torch.int32).view(-1, _PANEL, weight.shape[1] // 2).transpose(1, 2)
     memory = mmap.mmap(-1, pairs.nbytes, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # streaming weights through small pages is bound by the TLB

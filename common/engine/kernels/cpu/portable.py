@@ -27,10 +27,8 @@ class PortableKernels(Kernels):
         return tuned or packed_weights(weight, bias) or super().linear(weight, bias)
 
     def head(self, weight: Tensor) -> Linear:
-        """Each call overwrites one buffer. A fresh tile each time would leave holes that outgrow the budget."""
-        vocab_size = len(weight)
-        slabs = [(slice(at, at + _SLAB), self.linear(weight[at : at + _SLAB])) for at in range(0, vocab_size, _SLAB)]
-        tile = torch.empty(max(1, self.head_budget_bytes * 3 // 4 // (4 * vocab_size)), vocab_size)
+        slabs = [(slice(at, at + _SLAB), self.linear(weight[at : at + _SLAB])) for at in range(0, len(weight), _SLAB)]
+        tile = self._logits_tile(len(weight))
 
         def project(hidden: Tensor) -> Tensor:
             logits = tile[: len(hidden)]
@@ -41,6 +39,10 @@ class PortableKernels(Kernels):
             return logits
 
         return project
+
+    def _logits_tile(self, vocab_size: int) -> Tensor:
+        """Each call of a head overwrites it. A fresh tile each time would leave holes that outgrow the budget."""
+        return torch.empty(self.head_tile_rows(vocab_size), vocab_size)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:

@@ -1,129 +1,105 @@
-// Matrix products that read weights as the bfloat16 that checkpoints hold.
+// Matrix products that read weights as the bfloat16 that checkpoints hold, and widen them in registers.
 #include "native.h"
 
-// Weights are [outputs / PANEL][inputs / 2][PANEL] words, each the weights of two neighbouring inputs.
-// Outputs are padded to two panels, and inputs are a multiple of DEPTH.
-enum { PANEL = 16, DEPTH = 32, ROW_BLOCK = 4, PREFETCH_WORDS = 1024 };
+// ROWS × VECTORS sums stay in registers. A task is up to TASK_ROWS rows of one strip of columns.
+enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
+enum { FEW_ROWS = 4, PREFETCH_WORDS = 1024, CACHED_BYTES = 1 << 22 };
 
-INLINE void panel_rows(const float *x, const uint32_t *panel, float *out, long inputs, long outputs, long width,
-                       const int rows) {
-  for (long lane = 0; lane < width; lane += LANES) {
-    floats even[ROW_BLOCK] = {0}, odd[ROW_BLOCK] = {0};
-    for (long pair = 0; pair < inputs / 2; pair++) {
-      const uint32_t *at = panel + pair * PANEL + lane;
-      __builtin_prefetch(at + PREFETCH_WORDS, 0, 2);
-      words both = *(const words *)at;
-      for (int row = 0; row < rows; row++) {
-        even[row] += (floats)(both << 16) * x[row * inputs + 2 * pair];
-        odd[row] += (floats)(both & 0xFFFF0000) * x[row * inputs + 2 * pair + 1];
-      }
-    }
-    for (int row = 0; row < rows; row++) {
-      floats sum = even[row] + odd[row];
-      memcpy(out + row * outputs + lane, &sum, 4 * MIN(LANES, width - lane));
-    }
-  }
+typedef struct {
+  const float *x;
+  const uint32_t *weights;
+  float *out;
+  long rows, inputs, outputs;
+} product;
+
+INLINE const uint32_t *weights_of(const product *p, long column) {
+  return p->weights + column / PANEL * PANEL * p->inputs / 2 + column % PANEL;
 }
 
-// Reads each weight from memory once, which is all that a product with few rows waits for.
-void linear_vectors(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs) {
+INLINE void store(const product *p, long row, long column, floats sums) {
+  float *to = p->out + row * p->outputs + column;
+  if (column + LANES <= p->outputs) *(floats *)to = sums;
+  else if (column < p->outputs) memcpy(to, &sums, 4 * (p->outputs - column));
+}
+
+INLINE void multiply_panel(const product *p, long row, long column, const int rows) {
+  const long inputs = p->inputs;
+  const float *x = p->x + row * inputs;
+  floats even[FEW_ROWS] = {0}, odd[FEW_ROWS] = {0};
+  for (long k = 0; k < inputs; k += 2) {
+    const uint32_t *at = weights_of(p, column) + k / 2 * PANEL;
+    __builtin_prefetch(at + PREFETCH_WORDS, 0, 2);
+    const words both = *(const words *)at;
+    for (int r = 0; r < rows; r++) {
+      even[r] += (floats)(both << 16) * x[r * inputs + k];
+      odd[r] += (floats)(both & 0xFFFF0000) * x[r * inputs + k + 1];
+    }
+  }
+  for (int r = 0; r < rows; r++) store(p, row + r, column, even[r] + odd[r]);
+}
+
+// Reads the weights as one stream, which is all that a product with few rows waits for.
+static void multiply_few(const product *p) {
 #pragma omp parallel for schedule(guided, 2)
-  for (long column = 0; column < outputs; column += PANEL) {
-    const uint32_t *panel = weights + column * inputs / 2;
-    long width = MIN(PANEL, outputs - column), row = 0;
-    for (; row + ROW_BLOCK <= rows; row += ROW_BLOCK)
-      panel_rows(x + row * inputs, panel, out + row * outputs + column, inputs, outputs, width, ROW_BLOCK);
-    for (; row < rows; row++)
-      panel_rows(x + row * inputs, panel, out + row * outputs + column, inputs, outputs, width, 1);
-  }
+  for (long panel = 0; panel < p->outputs; panel += PANEL)
+    for (long column = panel; column < panel + PANEL; column += LANES) {
+      if (p->rows == 1) multiply_panel(p, 0, column, 1);
+      else if (p->rows == 2) multiply_panel(p, 0, column, 2);
+      else if (p->rows == 3) multiply_panel(p, 0, column, 3);
+      else multiply_panel(p, 0, column, FEW_ROWS);
+    }
 }
 
-#if defined(__AMX_BF16__) && defined(__linux__)
-#include <immintrin.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-enum { TILE_ROWS = 16, TILE = TILE_ROWS * DEPTH, PARTS = 3, CACHED_BYTES = 1 << 20 };
-
-int has_tiles(void) { return syscall(SYS_arch_prctl, 0x1023 /* ask for */, 18 /* tile registers */) == 0; }
-
-// A float32 is exactly the sum of three bfloat16, of 8 significant bits each.
-// Writes TILE_ROWS rows as [inputs / DEPTH][PARTS] tiles.
-static void split(const float *x, uint16_t *tiles, long rows, long inputs) {
-  if (rows < TILE_ROWS) memset(tiles, 0, 2 * PARTS * TILE_ROWS * inputs);
-  for (long row = 0; row < MIN(rows, TILE_ROWS); row++)
-    for (long k = 0; k < inputs; k += LANES) {
-      floats rest = *(const floats *)(x + row * inputs + k);
-      for (int part = 0; part < PARTS; part++) {
-        uint16_t *to = tiles + (k / DEPTH * PARTS + part) * TILE + row * DEPTH + k % DEPTH;
-        _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)((words)rest >> 16)));
-        rest -= (floats)((words)rest & 0xFFFF0000);
+// Meanwhile it fetches `ahead`, `step` bytes for each input.
+INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows) {
+  const long inputs = p->inputs;
+  const float *x = p->x + row * inputs;
+  floats sums[ROWS][VECTORS] = {0};
+  for (long first = 0; first < inputs; first += DEPTH)
+    // Even inputs, then odd ones: given both in one loop, compilers run out of registers.
+#pragma GCC unroll 2
+    for (int odd = 0; odd < 2; odd++)
+#pragma GCC unroll 1
+      for (long k = first; k < first + DEPTH; k += 2, ahead += step) {
+        __builtin_prefetch(ahead, 0, 2);
+        floats wide[VECTORS];
+        for (int v = 0; v < VECTORS; v++) {
+          const words both = *(const words *)(weights_of(p, column + v * LANES) + k / 2 * PANEL);
+          wide[v] = (floats)(odd ? both & 0xFFFF0000 : both << 16);
+        }
+        for (int r = 0; r < rows; r++)
+          for (int v = 0; v < VECTORS; v++) sums[r][v] += wide[v] * x[r * inputs + k + odd];
       }
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++)
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; v++) store(p, row + r, column + v * LANES, sums[r][v]);
+}
+
+static void multiply_task(const product *p, long row, long stop, long column) {
+  const long blocks = (stop - row + ROWS - 1) / ROWS, step = MIN(2 * STRIP / blocks, 64);
+  const char *ahead = (const char *)weights_of(p, column + STRIP);
+  for (; row < stop; row += ROWS, ahead += step * p->inputs) switch (stop - row) {
+      case 1: multiply_block(p, row, column, ahead, step, 1); break;
+      case 2: multiply_block(p, row, column, ahead, step, 2); break;
+      case 3: multiply_block(p, row, column, ahead, step, 3); break;
+      case 4: multiply_block(p, row, column, ahead, step, 4); break;
+      case 5: multiply_block(p, row, column, ahead, step, 5); break;
+      default: multiply_block(p, row, column, ahead, step, ROWS);
     }
 }
 
-// Up to 32 rows times two panels. It prefetches `ahead`, a part of the next two panels.
-static void tile_block(const uint16_t *x, const uint32_t *panels, float *out, long rows, long width, long inputs,
-                       long outputs, const char *ahead, long ahead_lines) {
-  _tile_zero(0);
-  _tile_zero(1);
-  _tile_zero(2);
-  _tile_zero(3);
-  for (long k = 0; k < inputs; k += DEPTH) {
-    _tile_loadd(4, panels + k / 2 * PANEL, 64);
-    _tile_loadd(5, panels + (inputs + k) / 2 * PANEL, 64);
-    for (int part = 0; part < PARTS; part++, x += TILE) {
-      _tile_stream_loadd(6, x, 64);
-      _tile_dpbf16ps(0, 6, 4);
-      _tile_dpbf16ps(1, 6, 5);
-      if (rows <= TILE_ROWS) continue;
-      _tile_stream_loadd(7, x + PARTS * TILE_ROWS * inputs, 64);
-      _tile_dpbf16ps(2, 7, 4);
-      _tile_dpbf16ps(3, 7, 5);
-    }
-    for (long line = 0; line < ahead_lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+void linear_vectors(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs) {
+  const product p = {x, weights, out, rows, inputs, outputs};
+  if (rows <= FEW_ROWS) {
+    if (rows) multiply_few(&p);
+    return;
   }
-  float sums[2 * TILE_ROWS][2 * PANEL] __attribute__((aligned(64)));
-  _tile_stored(0, &sums[0][0], 128);
-  _tile_stored(1, &sums[0][PANEL], 128);
-  _tile_stored(2, &sums[TILE_ROWS][0], 128);
-  _tile_stored(3, &sums[TILE_ROWS][PANEL], 128);
-  for (long row = 0; row < MIN(rows, 2 * TILE_ROWS); row++) {
-    if (width >= 2 * PANEL) memcpy(out + row * outputs, sums[row], sizeof sums[row]);
-    else memcpy(out + row * outputs, sums[row], 4 * width);
-  }
-}
-
-// A float32 product on the bfloat16 matrix unit: each partial product is exact, and sums are float32.
-// `scratch` holds the split rows: 6 bytes an element, with rows padded to TILE_ROWS.
-void linear_tiles(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs,
-                  uint16_t *scratch) {
-  static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
-      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  const long block = 2 * TILE_ROWS, blocks = (rows + block - 1) / block;
-  const long fitting = CACHED_BYTES / (2 * PARTS * inputs * block) + 1, runs = (blocks + fitting - 1) / fitting;
-  const long run = (blocks + runs - 1) / runs * block;  // rows that stay in cache while the weights pass
+  const long run = (CACHED_BYTES / (4 * inputs * TASK_ROWS) + 1) * TASK_ROWS;  // rows that stay in cache
 #pragma omp parallel
-  {
-    _tile_loadconfig(&shapes);
-#pragma omp for
-    for (long row = 0; row < rows; row += TILE_ROWS)
-      split(x + row * inputs, scratch + row * PARTS * inputs, rows - row, inputs);
-    for (long first = 0; first < rows; first += run) {
-      const long stop = MIN(rows, first + run), count = (stop - first + block - 1) / block;
-      const long lines = (DEPTH + count - 1) / count;
-#pragma omp for schedule(guided) nowait
-      for (long column = 0; column < outputs; column += 2 * PANEL) {
-        const uint32_t *panels = weights + column * inputs / 2;
-        const char *ahead = (const char *)(panels + PANEL * inputs);
-        for (long row = first; row < stop; row += block, ahead += 64 * lines * inputs / DEPTH)
-          tile_block(scratch + row * PARTS * inputs, panels, out + row * outputs + column, stop - row,
-                     outputs - column, inputs, outputs, ahead, lines);
-      }
-    }
-    _tile_release();
-  }
+  for (long first = 0; first < rows; first += run)
+#pragma omp for collapse(2) schedule(guided) nowait
+    for (long column = 0; column < outputs; column += STRIP)
+      for (long row = first; row < MIN(rows, first + run); row += TASK_ROWS)
+        multiply_task(&p, row, MIN(rows, row + TASK_ROWS), column);
 }
-#else
-int has_tiles(void) { return 0; }
-#endif

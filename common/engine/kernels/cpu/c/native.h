@@ -16,6 +16,10 @@ enum { LANES = 4 };
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
 
+// Packed weights are [outputs / PANEL][inputs / 2][PANEL] words, each the bfloat16 weights of two neighbouring
+// inputs. Outputs are padded to four panels, and inputs are a multiple of DEPTH.
+enum { PANEL = 16, DEPTH = 32 };
+
 // exp(x) for x <= 88, within two units of the last place. Unlike expf, it vectorises.
 INLINE float fast_exp(float x) {
   x = x < -87.0f ? -87.0f : x;

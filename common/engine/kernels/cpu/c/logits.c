@@ -1,0 +1,87 @@
+// Reduces rows of logits, each while it is in a core's cache.
+#include "native.h"
+
+enum { ID_GROUP = 64, SUM_BLOCK = 1024 };
+
+typedef union { float value; int32_t bits; } word;
+
+// Turns a float's bits into an integer that sorts as the float does, and back.
+INLINE int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
+
+INLINE float peak_of(const float *x, long count) {
+  int32_t peak = INT32_MIN;  // as integers, since NaN keeps compilers from vectorising a maximum of floats
+  for (long i = 0; i < count; i++) {
+    const int32_t order = ordered((word){x[i]}.bits);
+    peak = order > peak ? order : peak;
+  }
+  return (word){.bits = ordered(peak)}.value;
+}
+
+INLINE int rank_of(const float *x, long target, long size) {
+  const float own = x[target];
+  int ahead = 0;
+  for (long i = 0; i < target; i++) ahead += x[i] >= own;
+  for (long i = target; i < size; i++) ahead += x[i] > own;
+  return ahead + 1;
+}
+
+// The arguments are those of a RowSummary. `ranks` may be null.
+void summarise(const float *logits, const int64_t *targets, float *peaks, float *log_sums, float *group_peaks,
+               int32_t *ranks, float *entropies, long rows, long size) {
+  const long groups = (size + ID_GROUP - 1) / ID_GROUP, whole = size / ID_GROUP;
+#pragma omp parallel for if (rows > 1)
+  for (long row = 0; row < rows; row++) {
+    const float *x = logits + row * size;
+    float *of_group = group_peaks + row * groups;
+    for (long group = 0; group < whole; group++) of_group[group] = peak_of(x + group * ID_GROUP, ID_GROUP);
+    if (whole < groups) of_group[whole] = peak_of(x + whole * ID_GROUP, size % ID_GROUP);
+    const float peak = peaks[row] = peak_of(of_group, groups);
+    double total = 0, weighted = 0;  // in one float32, many small terms would vanish beside the peak's 1
+    for (long first = 0; first < size; first += SUM_BLOCK) {
+      float sum = 0, weighted_sum = 0;
+#pragma omp simd reduction(+ : sum, weighted_sum)
+      for (long i = first; i < MIN(size, first + SUM_BLOCK); i++) {
+        const float shifted = x[i] - peak < -60.0f ? -60.0f : x[i] - peak, weight = fast_exp(shifted);
+        sum += weight, weighted_sum += weight * shifted;
+      }
+      total += sum, weighted += weighted_sum;
+    }
+    log_sums[row] = log(total), entropies[row] = log(total) - weighted / total;
+    if (ranks) ranks[row] = rank_of(x, targets[row], size);
+  }
+}
+
+// Sorts by value, and then by falling id. Adding zero makes -0.0 equal 0.0.
+INLINE int64_t order_of(float value, long id) { return ordered((word){value + 0.0f}.bits) * (1LL << 32) - id; }
+
+// Puts `order` in place of the heap's smallest, which is at its root.
+static void replace_root(int64_t *heap, long size, int64_t order) {
+  long at = 0;
+  for (long child = 1; child < size; at = child, child = 2 * at + 1) {
+    child += child + 1 < size && heap[child + 1] < heap[child];
+    if (order <= heap[child]) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = order;
+}
+
+void top_ids(const float *logits, const float *group_peaks, int64_t *ids, long rows, long size, long k) {
+  const long groups = (size + ID_GROUP - 1) / ID_GROUP;
+#pragma omp parallel for if (rows > 1)
+  for (long row = 0; row < rows; row++) {
+    int64_t *heap = ids + row * k;
+    for (long at = 0; at < k; at++) heap[at] = INT64_MIN;
+    for (long first = 0; first < size; first += ID_GROUP) {
+      if (first >= k && order_of(group_peaks[row * groups + first / ID_GROUP], first) < heap[0]) continue;
+      for (long id = first; id < MIN(size, first + ID_GROUP); id++) {
+        const int64_t order = order_of(logits[row * size + id], id);
+        if (order > heap[0]) replace_root(heap, k, order);
+      }
+    }
+    for (long last = k - 1; last >= 0; last--) {
+      const int64_t smallest = heap[0];
+      replace_root(heap, last, heap[last]);
+      heap[last] = (uint32_t)(0 - (uint64_t)smallest) % size;  // even a row of NaN gets ids that exist
+    }
+  }
+}
