@@ -77,7 +77,12 @@ def _mend_interpreter():
         patch_once(self.fn)
         return self.rewrite()(*values, **named)
 
-    interpreter._patch_lang_tensor = with_index
+    def dot(_, left, right, sums, *__):
+        """In float32, NumPy rounds a row by its place in the tile on some processors. A card does not."""
+        product = left.data.astype("float64") @ right.data.astype("float64")
+        return interpreter.TensorHandle(product.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
+
+    interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot = with_index, dot
     interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.__call__ = run_alone, call
     # Another quarter would go to overflow checks whose results are read only in debug mode.
     builder = interpreter.interpreter_builder
