@@ -8,7 +8,7 @@ import grpc
 
 from splitfill import _messages
 from splitfill._channels import client_tls, open_async_channel, open_channel
-from splitfill.errors import SplitfillError
+from splitfill.errors import InvalidRequestError, SplitfillError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
 from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
 from splitfill.v1 import inference_pb2 as pb
@@ -243,5 +243,7 @@ def _translated(address: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         kinds = {kind.grpc_status: kind for kind in SplitfillError.__subclasses__() if "grpc_status" in vars(kind)}
+        if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or ""):
+            raise InvalidRequestError("The request is over 64 MiB. Split it into several.") from None
         where = f"Splitfill at {address}: " if error.code() is grpc.StatusCode.UNAVAILABLE else ""
         raise kinds.get(error.code().name, SplitfillError)(f"{where}{error.details()}") from None

@@ -10,6 +10,9 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
+
+from splitfill.cli import app
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -31,3 +34,17 @@ def cluster(tiny):
     """Shared by all tests that do not care about the topology."""
     with in_process(tiny("llama"), cp=2, chunk_tokens=48) as handle:
         yield handle
+
+
+@pytest.fixture
+def splitfill(monkeypatch):
+    """Runs the command in this process."""
+    monkeypatch.delenv("SPLITFILL_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "*")
+
+    def run(*arguments, status=0, input=None):
+        result = CliRunner().invoke(app, list(map(str, arguments)), input=input, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

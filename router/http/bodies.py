@@ -1,5 +1,6 @@
 """Reads a JSON body within its limits, and checks it against a schema."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 1 << 20
 MAX_VALUES = MAX_TOKENS + MAX_CONTAINERS
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NAME_OF_FORM = re.compile(r"^(str|int|bool)$|[A-Z\[-]")
 
 # Fields that we do not implement are refused, except where their value changes nothing: these at any value,
 _IRRELEVANT = {
@@ -94,13 +96,20 @@ def parse(data: bytearray, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(content)
     except ValidationError as errors:
-        first = errors.errors(include_input=False)[0]
-        if isinstance(ours := first.get("ctx", {}).get("error"), InvalidRequestError):
-            raise ours from None
-        field = str(first["loc"][0])
-        if expected := schema.model_fields[field].description:
-            raise InvalidRequestError(f"{field} must be {expected}.") from None
-        raise InvalidRequestError(f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}.") from None
+        raise _explained(errors, schema) from None
+
+
+def _explained(errors: ValidationError, schema: type[Body]) -> InvalidRequestError:
+    """A field that has several forms fails once for each. The form that got furthest is the one that was meant."""
+    faults = errors.errors(include_input=False)
+    field = str(faults[0]["loc"][0]) if faults[0]["loc"] else ""
+    fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=lambda each: len(each["loc"]))
+    if isinstance(ours := fault.get("ctx", {}).get("error"), InvalidRequestError):
+        return ours
+    if expected := schema.model_fields[field].description:
+        return InvalidRequestError(f"{field} must be {expected}.")
+    place = ".".join(str(step) for step in fault["loc"] if not _NAME_OF_FORM.search(str(step)))
+    return InvalidRequestError(f"{place[:200]}: {fault['msg']}.")
 
 
 def _check_structure(data: bytearray) -> None:

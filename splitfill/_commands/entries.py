@@ -25,7 +25,7 @@ _MARKS = "\ufeff\x1a"
 _LONGEST_ENTRY = 1 << 24
 
 # Like surrogateescape, which cannot escape the low bytes of broken UTF-16.
-codecs.register_error("splitfill", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("splitfill", lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True)

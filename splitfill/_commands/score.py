@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from rich import progress
 from rich.text import Text
@@ -24,7 +25,8 @@ class Source(ExitStack):
 
     def __init__(self, text: str | None, path: Path | None, form: str, encoding: str | None) -> None:
         super().__init__()
-        self.file, self.size = None, None
+        self.file: BinaryIO | None = None
+        self.size: int | None = None
         if text is not None and path:
             raise InvalidRequestError("Give a TEXT or --input, not both.")
         if text not in (None, "-"):

@@ -1,5 +1,6 @@
 import openai
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import BOS, sentencepiece_tokenizer, write_checkpoint, write_tokenizer
 from tests.support.clusters import in_process
@@ -9,6 +10,10 @@ from tests.support.clusters import in_process
 def bos_cluster(tmp_path_factory):
     """Its tokenizer is of the SentencePiece kind, and adds BOS."""
     model = write_checkpoint(tmp_path_factory.mktemp("bos"), "llama", bos_token_id=BOS)
+    # It writes no broken UTF-8, where tokenizers replaces a whole run of fallback bytes, and we only the broken ones.
+    weights = load_file(f"{model}/model.safetensors")
+    weights["lm_head.weight"][2 + 0x80 : 2 + 0x100] = 0
+    save_file(weights, f"{model}/model.safetensors", {"format": "pt"})
     write_tokenizer(model, sentencepiece_tokenizer(), bos_token="<bos>")
     with in_process(model) as handle:
         yield handle

@@ -62,4 +62,8 @@ def test_results_match_the_hf_back_end(any_cluster, task, chat, monkeypatch):
     theirs = HFLM(any_cluster.model, device="cpu", dtype="float32", max_length=window, **both)
     answers, metrics = evaluate(ours, task, apply_chat_template=chat)
     assert len(answers) == len(QUESTIONS)
+    if task == "generation" and adds_bos:
+        # hf decodes an output apart from its prompt, so SentencePiece drops the space between them. Ours must join.
+        assert any(text.startswith(" ") for (text,) in answers)
+        answers = [[text.removeprefix(" ")] for (text,) in answers]
     assert_alike([answers, metrics], list(evaluate(theirs, task, apply_chat_template=chat)))

@@ -88,6 +88,7 @@ def test_what_a_trainer_sends(cluster):
         ({"text": ["a", "b"], "rid": ["a"]}, "1 entries for 2 prompts"),
         ({"text": "a", "sampling_params": {"regex": "a+"}}, "regex"),
         ({"text": "a", "sampling_params": [{"regex": "a+"}]}, "regex"),
+        ({"text": "a", "sampling_params": [{"top_p": "high"}]}, "sampling_params.0.top_p: "),
         ({"text": "a", "sampling_params": {"max_tokens": 3}}, "max_tokens"),
         ({"text": "a", "token_ids_logprob_rows": [[1]]}, "logprob_start_len"),
         ({"input_ids": [1], "return_logprob": True, "logprob_start_len": 2}, "start"),
