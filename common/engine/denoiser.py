@@ -52,8 +52,8 @@ class Denoiser:
     ) -> None:
         self.model, self.schedule = model, schedule
         self._vocab_size, self._kernels, self._advance = vocab_size, kernels, advance
-        self._scratch_bytes = kernels.head_budget_bytes // 4
-        self._tile_rows = max(1, 3 * self._scratch_bytes // (4 * vocab_size))
+        self._scratch_bytes = kernels.head_budget_bytes // 6
+        self._tile_rows = kernels.head_tile_rows(vocab_size)
 
     def begin(self, job: Job, choice: int, start: int) -> Canvas:
         kernels, positions = self._kernels, range(start, start + self.schedule.canvas_length)
