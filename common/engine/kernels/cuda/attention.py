@@ -54,7 +54,7 @@ def _absorb_keys(
         if MASKED:  # an unused slot may hold NaN, which a weight of zero would not hide
             readable = readable & ((positions >= lowest) & (positions < stop))[:, None]
         scores = tl.dot(query, tl.trans(tl.load(block + cells, readable, 0.0)), input_precision="ieee")
-        if CAP:
+        if CAP > 0:
             scores = CAP * tanh(scores / CAP)
         if MASKED:
             visible = (positions[None, :] >= first_keys[:, None]) & (positions[None, :] < key_stops[:, None])

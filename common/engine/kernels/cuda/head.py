@@ -50,7 +50,7 @@ def _reduce_product(
             known = (ids < VOCAB_SIZE)[:, None] & (columns < WIDTH)
             right = tl.load(weight + ids.to(tl.int64)[:, None] * WIDTH + columns, known, 0.0)
         logits = tl.dot(left, tl.trans(right), logits, input_precision="ieee")
-    if CAP:
+    if CAP > 0:
         logits = CAP * tanh(logits / CAP)
     target = tl.load(targets + rows, inside, 0).to(tl.int32)
     own = tl.sum(tl.where(ids[None, :] == target[:, None], logits, 0.0), 1)
