@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from common.engine.batch import FixedVisibility, SequenceRows, causal
 from common.engine.kernels.cuda.fused import TritonKernels
 from common.engine.kernels.cuda.tiling import Chip
+from common.engine.kernels.index_keys import IndexKeys, Search
 from common.engine.kernels.plain import Norm
 
 VOCAB_SIZE, HIDDEN_SIZE = 128256, 4096
@@ -42,14 +43,28 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.__getitem__ = launcher
 
 
-def products(kernels, dim, with_head):
+def products(kernels, dim, with_head, cap=0.0):
     queries, kv = (torch.empty(shape, dtype=kernels.dtype) for shape in [(2, 32, dim), (64, 2, 8, dim)])
     index = torch.zeros(2, dtype=torch.int64)
-    kernels.plan_attention(causal([SequenceRows(range(2), 2, [0])], 64, None))(queries, kv, 1.0)
-    kernels.plan_fixed_attention(FixedVisibility(index, index, index, index, 64))(queries, kv, 1.0)
+    kernels.plan_attention(causal([SequenceRows(range(2), 2, [0])], 64, None))(queries, kv, 1.0, cap)
+    kernels.plan_fixed_attention(FixedVisibility(index, index, index, index, 64))(queries, kv, 1.0, cap)
     if with_head:
         weight = torch.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=kernels.dtype)  # never touched, so it takes no memory
-        kernels.head(weight).own_logprobs(weight[:2], index)
+        kernels.capped_head(weight, cap).own_logprobs(weight[:2], index)
+
+
+def sparse_and_experts(kernels, fp8):
+    """At the sizes of DeepSeek V3.2."""
+
+    def empty(*shape, dtype=kernels.dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    keys = IndexKeys(empty(64, 128, dtype=torch.int8), torch.empty(64, 1)) if fp8 else IndexKeys(empty(64, 128))
+    search = Search(empty(2, 64, 128), torch.empty(2, 64), 2048)
+    selected = kernels.plan_selection(causal([SequenceRows(range(2), 2, [0])], 64, None))(search, keys)
+    kernels.attend_selected(empty(2, 128, 576), empty(64, 576), selected, 512, 1.0)
+    experts = kernels.experts([(empty(512, 256), empty(256, 256))] * 256, kernels.gelu_gate)
+    experts(empty(2, 256), torch.zeros(2, 8, dtype=torch.int64), torch.empty(2, 8))
 
 
 def the_rest(kernels):
@@ -76,7 +91,11 @@ if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         products(kernels_for(capability, torch.bfloat16), 128, with_head=True)
         the_rest(kernels_for(capability, torch.bfloat16))
+        sparse_and_experts(kernels_for(capability, torch.bfloat16), fp8=True)
         # The other tilings are the same on every chip, so the one with less shared memory is their test.
         if capability != 90:
-            products(kernels_for(capability, torch.float16), 256, with_head=False)
-            products(kernels_for(capability, torch.float32), 256, with_head=True)
+            products(kernels_for(capability, torch.float16), 256, with_head=False, cap=50.0)
+            products(kernels_for(capability, torch.bfloat16), 512, with_head=False)
+            products(kernels_for(capability, torch.float32), 512, with_head=False)
+            sparse_and_experts(kernels_for(capability, torch.float32), fp8=False)
+            products(kernels_for(capability, torch.float32), 256, with_head=True, cap=30.0)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from common.engine.batch import FixedVisibility, SequenceRows, causal, join_tables
+from common.engine.batch import FixedVisibility, SequenceRows, bidirectional, causal, join_tables
 from common.engine.kernels.plain import Kernels, Norm
 from common.pages import Shard
 from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_kernels
+from tests.support import sparse
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -50,6 +51,20 @@ def test_gate(dtype):
     gate_up = noise(kernels, 3, 2 * 2100)
     gate_up[0, :2] = torch.tensor([-200, 200])
     assert_close(kernels.gate(gate_up.clone()), plain.gate(gate_up))
+    assert_close(kernels.gelu_gate(gate_up.clone()), plain.gelu_gate(gate_up))
+
+
+@each_dtype
+def test_experts(dtype):
+    """Expert 0 has no rows, and expert 1 has all of them, which is more than a tile."""
+    kernels, plain = twins(dtype)
+    matrices = [(noise(kernels, 2 * 70, 72) / 12, noise(kernels, 72, 70) / 12) for _ in range(5)]
+    rows, shares = noise(kernels, 67, 72), noise(kernels, 67, 2).float().softmax(1)
+    rows[5] = torch.nan
+    chosen = torch.stack([torch.randint(2, 5, (67,)), torch.tensor(1).expand(67)], 1).to(kernels.device)
+    mixed = kernels.experts(matrices, plain.gate)(rows, chosen, shares)
+    assert mixed.isnan().any(1).nonzero().tolist() == [[5]]
+    assert_close(mixed, plain.experts(matrices, plain.gate)(rows, chosen, shares))
 
 
 @each_dtype
@@ -105,6 +120,38 @@ def test_split_attention(dtype, window, heads, kv_heads, dim):
     assert_close(output, plain.plan_fixed_attention(seen)(queries, kv, dim**-0.5))
 
 
+@each_dtype
+@pytest.mark.parametrize(("dim", "cap"), [(16, 2.0), (16, 50.0), (512, 0.0)])
+def test_attention_of_a_canvas_and_with_a_cap(dtype, dim, cap):
+    kernels, plain = twins(dtype)
+    kv, sequences = paged(kernels, [range(62, 70), range(8)], 1, dim, 20)
+    visibility, queries = bidirectional(sequences, PAGE, 20), noise(kernels, 16, 2, dim)
+    expected = plain.plan_attention(visibility)(queries, kv, dim**-0.5, cap)
+    assert expected.isfinite().all()
+    assert_close(kernels.plan_attention(visibility)(queries, kv, dim**-0.5, cap), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8"), [(dtype, dtype != torch.float32) for dtype in DTYPES] + [(torch.float16, False)], ids=str
+)
+def test_selection(dtype, fp8):
+    """The budget holds the scores of three rows at a time."""
+    kernels, plain = twins(dtype)
+    kernels.selection_bytes = 3 * 4 * 2112
+    visibility, search, keys = sparse.problem(kernels, [range(1), range(19, 23, 3), range(2100, 2101)], fp8)
+    assert torch.equal(kernels.plan_selection(visibility)(search, keys), plain.plan_selection(visibility)(search, keys))
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "value_dim", "dim"), [(35, 24, 32), (2, 512, 576)])
+def test_attention_to_selected_keys(dtype, heads, value_dim, dim):
+    kernels, plain = twins(dtype)
+    latents, selected = sparse.selected_latents(kernels, dim, [1, 17, 40])
+    arguments = noise(kernels, 3, heads, dim), latents, selected, value_dim, dim**-0.5
+    assert kernels.attend_selected(*arguments).isfinite().all()
+    assert_close(kernels.attend_selected(*arguments), plain.attend_selected(*arguments))
+
+
 def awkward_logits(kernels, vocab_size):
     """Rows: ordinary, full of ties, nearly all impossible, zeros of both signs, and very peaked."""
     logits = 3 * noise(kernels, 5, vocab_size)
@@ -150,6 +197,16 @@ def test_head(dtype, hopper, rows, vocab_size, width):
     hidden[0, 1] = torch.nan
     targets = torch.randint(vocab_size, (rows,)).to(kernels.device)
     head, logits = kernels.head(weight), plain.head(weight)(hidden)
+    assert_close(head(hidden), logits)
+    assert_close(head.own_logprobs(hidden, targets), logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
+
+
+@each_dtype
+@pytest.mark.parametrize("cap", [2.0, 30.0])
+def test_capped_head(dtype, cap):
+    kernels, plain = twins(dtype)
+    weight, hidden, targets = noise(kernels, 333, 64), noise(kernels, 5, 64), kernels.to_device(np.arange(5) * 83)
+    head, logits = kernels.capped_head(weight, cap), cap * (plain.head(weight)(hidden) / cap).tanh()
     assert_close(head(hidden), logits)
     assert_close(head.own_logprobs(hidden, targets), logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
 

@@ -7,20 +7,35 @@ import pytest
 from splitfill import Sampling, ScoreOptions
 from tests.gpu.backends import NARROW, needs_card_or_interpreter, serving
 from tests.gpu.bits import bits_of
-from tests.support import oracle
+from tests.support import denoising, oracle
+from tests.support.checkpoints import edited
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 EVERYTHING = ScoreOptions(top_k=2, rank=True, entropy=True, named_ids=[7, 3])
 
 
-@pytest.mark.parametrize(("family", "length"), [("qwen3", 12), ("mistral", 24), ("gpt2", 5)])
+@pytest.mark.parametrize(
+    ("family", "length"), [("qwen3", 12), ("mistral", 24), ("gpt2", 5), ("gemma2", 4), ("deepseek", 10)]
+)
 def test_scores_and_decoding_match_transformers(tiny, family, length):
-    """Three choices leave a padding row in their bucket. Mistral's prompt is longer than its window."""
+    """Three choices leave a padding row in their bucket. Mistral's prompt is longer than its window,
+    and DeepSeek's than its top-k."""
     prompt, sampling = oracle.random_prompt(length, 0), Sampling(max_tokens=3, n=3, seed=1, ignore_eos=True)
     with serving(tiny(family), "float32", overlap=True) as cluster:
         generation = cluster.client.generate(prompt, sampling, prompt_scores=ScoreOptions(), output_scores=EVERYTHING)
     assert [len(choice.token_ids) for choice in generation.choices] == [3, 3, 3]
     oracle.assert_generation_matches(generation, tiny(family))
+
+
+def test_a_denoised_block_matches_transformers(tiny, tmp_path):
+    model = edited(tiny("diffusion"), tmp_path, "generation_config.json", max_denoising_steps=2)
+    prompt, sampling = oracle.random_prompt(3, 0), Sampling(max_tokens=8, seed=1, ignore_eos=True)
+    with serving(model, "float32") as cluster:
+        generation = cluster.client.generate(
+            prompt, sampling, prompt_scores=ScoreOptions(), output_scores=ScoreOptions()
+        )
+    oracle.assert_scores_match(generation.prompt_scores, model, prompt)
+    denoising.assert_choices_match(generation, model, sampling)
 
 
 def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):

@@ -79,3 +79,11 @@ def assert_generation_matches(generation, model):
     for choice in generation.choices:
         if choice.scores is not None:
             assert_scores_match(choice.scores, model, prompt + choice.token_ids.tolist())
+
+
+def assert_greedy(generation, model, count):
+    """Each token is the best after those before it, and all scores are right."""
+    prompt, tokens = generation.prompt_token_ids.tolist(), generation.choices[0].token_ids.tolist()
+    assert len(tokens) == count
+    assert tokens == logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert_generation_matches(generation, model)
