@@ -29,6 +29,7 @@ def make_kernels(request, tmp_path_factory):
             patch.setattr(compiler, "_FLAGS", [*compiler._FLAGS, "-march=x86-64-v3"])
         library = compiler.native_library.__wrapped__()
     assert library
+    library.use_threads(3)
     return lambda few_rows: NativeKernels(few_rows, library)
 
 

@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
-# -fopenmp links to the OpenMP runtime that torch has loaded, so both use one team of threads.
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
+_FLAGS = ["-O3", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-pthread", "-shared", "-fPIC"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
 _TIMEOUT_S = 60
 # The C arguments: p is a pointer, l a long, f a float.
 _SIGNATURES = {
+    "use_threads": "l",
     "linear_vectors": "ppplll",
     "linear_tiles": "ppplllp",
     "add_norm": "ppppllf",
@@ -62,7 +62,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
         workspace = tempfile.TemporaryDirectory()
     with workspace as name:
         built = Path(name) / cached.name
-        _run([*command, *(str(source) for source in _SOURCES if source.suffix == ".c"), "-o", str(built)])
+        _run([*command, *(str(source) for source in _SOURCES if source.suffix == ".c"), "-lm", "-o", str(built)])
         library = ctypes.CDLL(str(built))
         if built.parent.parent == folder:
             built.replace(cached)  # atomic, since all workers start at once

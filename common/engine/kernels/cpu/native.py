@@ -22,6 +22,7 @@ class NativeKernels(PortableKernels):
     def __init__(self, few_rows: bool, library: ctypes.CDLL) -> None:
         super().__init__(few_rows)
         self._library = library
+        library.use_threads(torch.get_num_threads())
         self._has_tiles = bool(library.has_tiles())
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:

@@ -99,25 +99,41 @@ INLINE void attend_block(const problem *p, long first_column, const int vectors,
     for (long i = 0; i < p->dim; i++) p->out[address[c] + i] = result[i].at[c];
 }
 
+typedef struct {
+  problem whole;  // as if all rows were one sequence
+  const int64_t *row_starts, *page_starts;
+  const long *block_starts;
+  long kv_heads;
+} batch;
+
+// A task is a block of columns of one sequence and one KV head. Those of a head follow each other.
+static void attend_task(const void *arguments, long task) {
+  const batch *b = arguments;
+  long s = 0;
+  while (b->block_starts[s + 1] * b->kv_heads <= task) s++;
+  task -= b->block_starts[s] * b->kv_heads;
+  const long blocks = b->block_starts[s + 1] - b->block_starts[s], head = task / blocks, row = b->row_starts[s];
+  const long first_column = (blocks - 1 - task % blocks) * MOST_COLUMNS;  // the longest first
+  problem p = b->whole;
+  const long at = row * p.row_stride + head * p.group * p.dim;
+  p.queries += at, p.out += at, p.keys += head * p.dim, p.pages += b->page_starts[s];
+  p.first_keys += row, p.key_stops += row, p.column_count = (b->row_starts[s + 1] - row) * p.group;
+  if (p.column_count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
+  else if (p.column_count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, 4);
+  else attend_block(&p, first_column, MOST_VECTORS, 4);
+}
+
 // The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
 void attend(const float *queries, const float *kv, float *out, const int64_t *row_starts, const int64_t *first_keys,
             const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
             long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale) {
   const long group = heads / kv_heads;
-#pragma omp parallel
-  for (long s = 0; s < sequences; s++) {
-    const long row = row_starts[s], count = (row_starts[s + 1] - row) * group;
-    const long blocks = (count + MOST_COLUMNS - 1) / MOST_COLUMNS;
-#pragma omp for schedule(dynamic) nowait
-    for (long task = 0; task < kv_heads * blocks; task++) {
-      const long head = task / blocks, at = (row * heads + head * group) * dim;
-      const long first_column = (blocks - 1 - task % blocks) * MOST_COLUMNS;  // the longest first
-      const problem p = {queries + at, kv + head * dim, out + at, pages + page_starts[s], first_keys + row,
-                         key_stops + row, count, group, heads * dim, dim, kv_heads * dim, slot_stride, page_tokens,
-                         scale};
-      if (count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
-      else if (count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, 4);
-      else attend_block(&p, first_column, MOST_VECTORS, 4);
-    }
-  }
+  long block_starts[sequences + 1];
+  block_starts[0] = 0;
+  for (long s = 0; s < sequences; s++)
+    block_starts[s + 1] = block_starts[s] + PARTS_OF((row_starts[s + 1] - row_starts[s]) * group, MOST_COLUMNS);
+  const problem whole = {queries, kv, out, pages, first_keys, key_stops, 0, group, heads * dim, dim, kv_heads * dim,
+                         slot_stride, page_tokens, scale};
+  const batch all = {whole, row_starts, page_starts, block_starts, kv_heads};
+  run_tasks(attend_task, &all, block_starts[sequences] * kv_heads);
 }

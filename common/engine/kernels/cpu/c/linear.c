@@ -3,7 +3,7 @@
 
 // ROWS × VECTORS sums stay in registers. A task is up to TASK_ROWS rows of one strip of columns.
 enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
-enum { FEW_ROWS = 4, PREFETCH_WORDS = 1024, CACHED_BYTES = 1 << 22 };
+enum { FEW_ROWS = 4, PREFETCH_WORDS = 1024 };
 
 typedef struct {
   const float *x;
@@ -22,9 +22,9 @@ INLINE void store(const product *p, long row, long column, floats sums) {
   else if (column < p->outputs) memcpy(to, &sums, 4 * (p->outputs - column));
 }
 
-INLINE void multiply_panel(const product *p, long row, long column, const int rows) {
+INLINE void multiply_panel(const product *p, long column, const int rows) {
   const long inputs = p->inputs;
-  const float *x = p->x + row * inputs;
+  const float *x = p->x;
   floats even[FEW_ROWS] = {0}, odd[FEW_ROWS] = {0};
   for (long k = 0; k < inputs; k += 2) {
     const uint32_t *at = weights_of(p, column) + k / 2 * PANEL;
@@ -35,19 +35,18 @@ INLINE void multiply_panel(const product *p, long row, long column, const int ro
       odd[r] += (floats)(both & 0xFFFF0000) * x[r * inputs + k + 1];
     }
   }
-  for (int r = 0; r < rows; r++) store(p, row + r, column, even[r] + odd[r]);
+  for (int r = 0; r < rows; r++) store(p, r, column, even[r] + odd[r]);
 }
 
 // Reads the weights as one stream, which is all that a product with few rows waits for.
-static void multiply_few(const product *p) {
-#pragma omp parallel for schedule(guided, 2)
-  for (long panel = 0; panel < p->outputs; panel += PANEL)
-    for (long column = panel; column < panel + PANEL; column += LANES) {
-      if (p->rows == 1) multiply_panel(p, 0, column, 1);
-      else if (p->rows == 2) multiply_panel(p, 0, column, 2);
-      else if (p->rows == 3) multiply_panel(p, 0, column, 3);
-      else multiply_panel(p, 0, column, FEW_ROWS);
-    }
+static void few_rows_task(const void *arguments, long task) {
+  const product *p = arguments;
+  for (long column = task * 2 * PANEL; column < (task + 1) * 2 * PANEL; column += LANES) {
+    if (p->rows == 1) multiply_panel(p, column, 1);
+    else if (p->rows == 2) multiply_panel(p, column, 2);
+    else if (p->rows == 3) multiply_panel(p, column, 3);
+    else multiply_panel(p, column, FEW_ROWS);
+  }
 }
 
 // Meanwhile it fetches `ahead`, `step` bytes for each input.
@@ -76,8 +75,13 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
     for (int v = 0; v < VECTORS; v++) store(p, row + r, column + v * LANES, sums[r][v]);
 }
 
-static void multiply_task(const product *p, long row, long stop, long column) {
-  const long blocks = (stop - row + ROWS - 1) / ROWS, step = MIN(2 * STRIP / blocks, 64);
+// A group of rows stays in a core's cache while the strips pass.
+static void many_rows_task(const void *arguments, long task) {
+  const product *p = arguments;
+  const long strips = PARTS_OF(p->outputs, STRIP), column = task % strips * STRIP;
+  const long blocks = PARTS_OF(PARTS_OF(p->rows, ROWS), PARTS_OF(p->rows, TASK_ROWS));
+  long row = task / strips * blocks * ROWS;
+  const long stop = MIN(p->rows, row + blocks * ROWS), step = MIN(2 * STRIP / blocks, 64);
   const char *ahead = (const char *)weights_of(p, column + STRIP);
   for (; row < stop; row += ROWS, ahead += step * p->inputs) switch (stop - row) {
       case 1: multiply_block(p, row, column, ahead, step, 1); break;
@@ -91,15 +95,6 @@ static void multiply_task(const product *p, long row, long stop, long column) {
 
 void linear_vectors(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs) {
   const product p = {x, weights, out, rows, inputs, outputs};
-  if (rows <= FEW_ROWS) {
-    if (rows) multiply_few(&p);
-    return;
-  }
-  const long run = (CACHED_BYTES / (4 * inputs * TASK_ROWS) + 1) * TASK_ROWS;  // rows that stay in cache
-#pragma omp parallel
-  for (long first = 0; first < rows; first += run)
-#pragma omp for collapse(2) schedule(guided) nowait
-    for (long column = 0; column < outputs; column += STRIP)
-      for (long row = first; row < MIN(rows, first + run); row += TASK_ROWS)
-        multiply_task(&p, row, MIN(rows, row + TASK_ROWS), column);
+  if (rows > FEW_ROWS) run_tasks(many_rows_task, &p, PARTS_OF(rows, TASK_ROWS) * PARTS_OF(outputs, STRIP));
+  else if (rows) run_tasks(few_rows_task, &p, PARTS_OF(outputs, 2 * PANEL));
 }

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { TILE_ROWS = 16, TILE = TILE_ROWS * DEPTH, PARTS = 3, CACHED_BYTES = 1 << 20 };
+enum { TILE_ROWS = 16, BLOCK_ROWS = 2 * TILE_ROWS, TILE = TILE_ROWS * DEPTH, PARTS = 3, CACHED_BYTES = 1 << 20 };
 
 int has_tiles(void) { return syscall(SYS_arch_prctl, 0x1023 /* ask for */, 18 /* tile registers */) == 0; }
 
@@ -57,35 +57,45 @@ static void tile_block(const uint16_t *x, const uint32_t *panels, float *out, lo
   }
 }
 
+typedef struct {
+  const float *x;
+  const uint32_t *weights;
+  float *out;
+  uint16_t *scratch;
+  long rows, inputs, outputs, run;  // a run of rows stays in cache while the weights pass
+} product;
+
+static void split_task(const void *arguments, long task) {
+  const product *p = arguments;
+  const long row = task * TILE_ROWS;
+  split(p->x + row * p->inputs, p->scratch + row * PARTS * p->inputs, p->rows - row, p->inputs);
+}
+
+static void multiply_task(const void *arguments, long task) {
+  static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
+      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  const product p = *(const product *)arguments;
+  const long strips = PARTS_OF(p.outputs, 2 * PANEL), column = task % strips * 2 * PANEL;
+  const long first = task / strips * p.run, stop = MIN(p.rows, first + p.run);
+  const long lines = PARTS_OF(DEPTH, PARTS_OF(stop - first, BLOCK_ROWS));
+  const uint32_t *panels = p.weights + column * p.inputs / 2;
+  const char *ahead = (const char *)(panels + PANEL * p.inputs);
+  _tile_loadconfig(&shapes);
+  for (long row = first; row < stop; row += BLOCK_ROWS, ahead += 64 * lines * p.inputs / DEPTH)
+    tile_block(p.scratch + row * PARTS * p.inputs, panels, p.out + row * p.outputs + column, stop - row,
+               p.outputs - column, p.inputs, p.outputs, ahead, lines);
+  _tile_release();
+}
+
 // A float32 product on the bfloat16 matrix unit: each partial product is exact, and sums are float32.
 // `scratch` holds the split rows: 6 bytes an element, with rows padded to TILE_ROWS.
 void linear_tiles(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs,
                   uint16_t *scratch) {
-  static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
-      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  const long block = 2 * TILE_ROWS, blocks = (rows + block - 1) / block;
-  const long fitting = CACHED_BYTES / (2 * PARTS * inputs * block) + 1, runs = (blocks + fitting - 1) / fitting;
-  const long run = (blocks + runs - 1) / runs * block;  // rows that stay in cache while the weights pass
-#pragma omp parallel
-  {
-    _tile_loadconfig(&shapes);
-#pragma omp for
-    for (long row = 0; row < rows; row += TILE_ROWS)
-      split(x + row * inputs, scratch + row * PARTS * inputs, rows - row, inputs);
-    for (long first = 0; first < rows; first += run) {
-      const long stop = MIN(rows, first + run), count = (stop - first + block - 1) / block;
-      const long lines = (DEPTH + count - 1) / count;
-#pragma omp for schedule(guided) nowait
-      for (long column = 0; column < outputs; column += 2 * PANEL) {
-        const uint32_t *panels = weights + column * inputs / 2;
-        const char *ahead = (const char *)(panels + PANEL * inputs);
-        for (long row = first; row < stop; row += block, ahead += 64 * lines * inputs / DEPTH)
-          tile_block(scratch + row * PARTS * inputs, panels, out + row * outputs + column, stop - row,
-                     outputs - column, inputs, outputs, ahead, lines);
-      }
-    }
-    _tile_release();
-  }
+  const long blocks = PARTS_OF(rows, BLOCK_ROWS), fitting = CACHED_BYTES / (2 * PARTS * inputs * BLOCK_ROWS) + 1;
+  const long run = PARTS_OF(blocks, PARTS_OF(blocks, fitting)) * BLOCK_ROWS;
+  const product p = {x, weights, out, scratch, rows, inputs, outputs, run};
+  run_tasks(split_task, &p, PARTS_OF(rows, TILE_ROWS));
+  run_tasks(multiply_task, &p, PARTS_OF(rows, run) * PARTS_OF(outputs, 2 * PANEL));
 }
 #else
 int has_tiles(void) { return 0; }

@@ -25,30 +25,40 @@ INLINE int rank_of(const float *x, long target, long size) {
   return ahead + 1;
 }
 
+typedef struct {
+  const float *logits;
+  const int64_t *targets;
+  float *peaks, *log_sums, *group_peaks, *entropies;
+  int32_t *ranks;
+  long size;
+} summary;
+
+static void summarise_row(const void *arguments, long row) {
+  const summary p = *(const summary *)arguments;
+  const long size = p.size, groups = PARTS_OF(size, ID_GROUP), whole = size / ID_GROUP;
+  const float *x = p.logits + row * size;
+  float *of_group = p.group_peaks + row * groups;
+  for (long group = 0; group < whole; group++) of_group[group] = peak_of(x + group * ID_GROUP, ID_GROUP);
+  if (whole < groups) of_group[whole] = peak_of(x + whole * ID_GROUP, size % ID_GROUP);
+  const float peak = p.peaks[row] = peak_of(of_group, groups);
+  double total = 0, weighted = 0;  // in one float32, many small terms would vanish beside the peak's 1
+  for (long first = 0; first < size; first += SUM_BLOCK) {
+    float sum = 0, weighted_sum = 0;
+#pragma omp simd reduction(+ : sum, weighted_sum)
+    for (long i = first; i < MIN(size, first + SUM_BLOCK); i++) {
+      const float shifted = x[i] - peak < -60.0f ? -60.0f : x[i] - peak, weight = fast_exp(shifted);
+      sum += weight, weighted_sum += weight * shifted;
+    }
+    total += sum, weighted += weighted_sum;
+  }
+  p.log_sums[row] = log(total), p.entropies[row] = log(total) - weighted / total;
+  if (p.ranks) p.ranks[row] = rank_of(x, p.targets[row], size);
+}
+
 // The arguments are those of a RowSummary. `ranks` may be null.
 void summarise(const float *logits, const int64_t *targets, float *peaks, float *log_sums, float *group_peaks,
                int32_t *ranks, float *entropies, long rows, long size) {
-  const long groups = (size + ID_GROUP - 1) / ID_GROUP, whole = size / ID_GROUP;
-#pragma omp parallel for if (rows > 1)
-  for (long row = 0; row < rows; row++) {
-    const float *x = logits + row * size;
-    float *of_group = group_peaks + row * groups;
-    for (long group = 0; group < whole; group++) of_group[group] = peak_of(x + group * ID_GROUP, ID_GROUP);
-    if (whole < groups) of_group[whole] = peak_of(x + whole * ID_GROUP, size % ID_GROUP);
-    const float peak = peaks[row] = peak_of(of_group, groups);
-    double total = 0, weighted = 0;  // in one float32, many small terms would vanish beside the peak's 1
-    for (long first = 0; first < size; first += SUM_BLOCK) {
-      float sum = 0, weighted_sum = 0;
-#pragma omp simd reduction(+ : sum, weighted_sum)
-      for (long i = first; i < MIN(size, first + SUM_BLOCK); i++) {
-        const float shifted = x[i] - peak < -60.0f ? -60.0f : x[i] - peak, weight = fast_exp(shifted);
-        sum += weight, weighted_sum += weight * shifted;
-      }
-      total += sum, weighted += weighted_sum;
-    }
-    log_sums[row] = log(total), entropies[row] = log(total) - weighted / total;
-    if (ranks) ranks[row] = rank_of(x, targets[row], size);
-  }
+  run_tasks(summarise_row, &(summary){logits, targets, peaks, log_sums, group_peaks, entropies, ranks, size}, rows);
 }
 
 // Sorts by value, and then by falling id. Adding zero makes -0.0 equal 0.0.
@@ -65,23 +75,25 @@ static void replace_root(int64_t *heap, long size, int64_t order) {
   heap[at] = order;
 }
 
-void top_ids(const float *logits, const float *group_peaks, int64_t *ids, long rows, long size, long k) {
-  const long groups = (size + ID_GROUP - 1) / ID_GROUP;
-#pragma omp parallel for if (rows > 1)
-  for (long row = 0; row < rows; row++) {
-    int64_t *heap = ids + row * k;
-    for (long at = 0; at < k; at++) heap[at] = INT64_MIN;
-    for (long first = 0; first < size; first += ID_GROUP) {
-      if (first >= k && order_of(group_peaks[row * groups + first / ID_GROUP], first) < heap[0]) continue;
-      for (long id = first; id < MIN(size, first + ID_GROUP); id++) {
-        const int64_t order = order_of(logits[row * size + id], id);
-        if (order > heap[0]) replace_root(heap, k, order);
-      }
-    }
-    for (long last = k - 1; last >= 0; last--) {
-      const int64_t smallest = heap[0];
-      replace_root(heap, last, heap[last]);
-      heap[last] = (uint32_t)(0 - (uint64_t)smallest) % size;  // even a row of NaN gets ids that exist
-    }
+typedef struct { const float *logits, *group_peaks; int64_t *ids; long size, k; } selection;
+
+static void select_in_row(const void *arguments, long row) {
+  const selection p = *(const selection *)arguments;
+  const float *x = p.logits + row * p.size, *of_group = p.group_peaks + row * PARTS_OF(p.size, ID_GROUP);
+  int64_t *heap = p.ids + row * p.k;
+  for (long at = 0; at < p.k; at++) heap[at] = INT64_MIN;
+  for (long first = 0; first < p.size; first += ID_GROUP) {
+    if (first >= p.k && order_of(of_group[first / ID_GROUP], first) < heap[0]) continue;
+    for (long id = first; id < MIN(p.size, first + ID_GROUP); id++)
+      if (order_of(x[id], id) > heap[0]) replace_root(heap, p.k, order_of(x[id], id));
   }
+  for (long last = p.k - 1; last >= 0; last--) {
+    const int64_t smallest = heap[0];
+    replace_root(heap, last, heap[last]);
+    heap[last] = (uint32_t)(0 - (uint64_t)smallest) % p.size;  // even a row of NaN gets ids that exist
+  }
+}
+
+void top_ids(const float *logits, const float *group_peaks, int64_t *ids, long rows, long size, long k) {
+  run_tasks(select_in_row, &(selection){logits, group_peaks, ids, size, k}, rows);
 }

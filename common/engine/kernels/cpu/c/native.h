@@ -5,6 +5,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PARTS_OF(count, size) (((count) + (size) - 1) / (size))
+
+typedef void task_function(const void *arguments, long task);
+// Returns when every task from 0 to `count` has run. Neighbouring tasks tend to run on one thread, in order.
+void run_tasks(task_function *run, const void *arguments, long count);
 
 #ifdef __AVX512F__
 enum { LANES = 16 };
