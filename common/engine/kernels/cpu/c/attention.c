@@ -4,7 +4,8 @@
 // the softmax needs no shuffles, and a column's bits do not depend on what shares its vector.
 #include "native.h"
 
-enum { MOST_VECTORS = LANES == 16 ? 4 : 3, MOST_COLUMNS = MOST_VECTORS * LANES, WIDEST_STRIP = 8, KEY_BLOCK = 64 };
+enum { MOST_VECTORS = 3, MOST_COLUMNS = MOST_VECTORS * LANES, KEY_BLOCK = 64 };
+enum { WIDEST_STRIP = 8, STRIP = LANES == 16 ? 8 : 4 };
 typedef union __attribute__((aligned(4 * LANES))) {
   floats vectors[MOST_VECTORS];
   float at[MOST_COLUMNS];
@@ -119,8 +120,8 @@ static void attend_task(const void *arguments, long task) {
   p.queries += at, p.out += at, p.keys += head * p.dim, p.pages += b->page_starts[s];
   p.first_keys += row, p.key_stops += row, p.column_count = (b->row_starts[s + 1] - row) * p.group;
   if (p.column_count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
-  else if (p.column_count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, 4);
-  else attend_block(&p, first_column, MOST_VECTORS, 4);
+  else if (p.column_count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, STRIP);
+  else attend_block(&p, first_column, MOST_VECTORS, STRIP);
 }
 
 // The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
