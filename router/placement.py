@@ -61,8 +61,11 @@ class Peer:
 
 
 class Fleet:
-    def __init__(self, fingerprint: Fingerprint, peers: list[Peer], caching: bool = True) -> None:
-        self._fingerprint, self._caching = fingerprint, caching
+    def __init__(
+        self, fingerprint: Fingerprint, peers: list[Peer], caching: bool = True, prefill_tokens: int = 1
+    ) -> None:
+        """`prefill_tokens` is what the model's prefill yields. A request may come before any worker has said so."""
+        self._fingerprint, self._caching, self._prefill_tokens = fingerprint, caching, prefill_tokens
         self.peers = peers
 
     def assign(self, job: Job, candidates: list[Peer]) -> Peer:
@@ -87,7 +90,7 @@ class Fleet:
 
     def needs_decode(self, job: Job) -> bool:
         yielded = min((peer.identity.prefill_tokens for peer in self.peers if peer.role == "prefill"), default=1)
-        return bool(job.choices) and job.longest - len(job.tokens) > yielded
+        return bool(job.choices) and job.longest - len(job.tokens) > min(yielded, self._prefill_tokens)
 
     def longest_generation(self) -> int | None:
         """A choice may have to be prefilled again at any length, so it must fit both kinds of pool."""

@@ -50,7 +50,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     guard = public_guard(settings)
     peers = [Peer("prefill", address) for address in assignment.prefill_addresses]
     peers += [Peer("decode", address) for address in assignment.decode_addresses]
-    fleet = Fleet(checkpoint.fingerprint(), peers, settings.prefix_cache)
+    fleet = Fleet(checkpoint.fingerprint(), peers, settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     calls = Calls(model, dispatcher, settings.request_timeout)
