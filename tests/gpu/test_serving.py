@@ -2,7 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 
 from splitfill import Sampling, ScoreOptions
 from tests.gpu.backends import NARROW, needs_card_or_interpreter, serving
@@ -36,6 +38,20 @@ def test_a_denoised_block_matches_transformers(tiny, tmp_path):
         )
     oracle.assert_scores_match(generation.prompt_scores, model, prompt)
     denoising.assert_choices_match(generation, model, sampling)
+
+
+@pytest.mark.parametrize(("family", "indexer_dtype"), [("deepseek", "fp8"), ("diffusion", "auto")])
+def test_the_hard_families_in_a_narrow_type(tiny, tmp_path, family, indexer_dtype):
+    """Rounding may swap a key or an expert at a position, so only the typical error is bounded."""
+    model = edited(tiny(family), tmp_path, "generation_config.json", max_denoising_steps=2)
+    prompt, sampling = oracle.random_prompt(10, 0), Sampling(max_tokens=2, seed=1, ignore_eos=True)
+    with serving(model, NARROW, indexer_dtype=indexer_dtype) as cluster:
+        generation = cluster.client.generate(prompt, sampling, prompt_scores=ScoreOptions())
+    expected = oracle.logits(model, prompt).log_softmax(1)[range(9), prompt[1:]].numpy()
+    assert (
+        np.median(abs(generation.prompt_scores.logprobs[1:] - expected)) < 16 * torch.finfo(getattr(torch, NARROW)).eps
+    )
+    assert len(generation.choices[0].token_ids) == 2
 
 
 def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):

@@ -18,7 +18,7 @@ from router.request import Request
 from splitfill import InvalidRequestError, Sampling, ScoreOptions, Settings, SplitfillError
 from tests.support import denoising, oracle
 from tests.support.checkpoints import CANVAS, DENOISING, MAX_LEN, VOCAB_SIZE, edited
-from tests.support.clusters import in_process, processes, wait_until
+from tests.support.clusters import Services, in_process, processes, wait_until
 from tests.support.replies import ok, refusal
 from tests.support.streams import assert_same, joined
 
@@ -99,6 +99,21 @@ def test_prompt_scores_wait_for_the_first_block(tiny, monkeypatch, overlap):
     oracle.assert_scores_match(updates[0].prompt_scores, cluster.model, PROMPT, named_ids=SCORES.named_ids)
     tokens, _ = denoising.denoised(cluster.model, tuple(PROMPT), SEEDED.seed, 0, 1)
     assert [token for update in updates for choice in update.choices for token in choice.token_ids] == tokens[:1]
+
+
+def test_a_request_for_one_token_may_come_before_the_workers(tiny, monkeypatch):
+    monkeypatch.setattr("router.dispatch.DELIVERY_TIMEOUT_S", 1e6)  # a second attempt must not hide a wrong first one
+    sampling = replace(SEEDED, max_tokens=1)
+    with ThreadPoolExecutor() as threads, Services() as services:
+        settings, prefill, decode = services.settings(tiny("diffusion")), services.address(), services.address()
+        services.router(settings, [prefill], [decode])
+        cluster = services.handle(settings)
+        wait_until(lambda: services.accepts(settings.port))
+        early = threads.submit(cluster.client.generate, PROMPT, sampling)
+        wait_until(lambda: cluster.status()["requests"])
+        services.prefill(settings, prefill)
+        services.decode(settings, decode)
+        denoising.assert_choices_match(early.result(60), cluster.model, sampling)
 
 
 def test_an_abort_mid_canvas_leaves_nothing_behind(served):
