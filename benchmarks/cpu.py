@@ -1,6 +1,6 @@
 """Runs the CPU workloads against several targets in alternating turns, and prints the medians.
 
-python -m benchmarks.cpu --splitfill --transformers --url http://127.0.0.1:8100
+python -m benchmarks.cpu --splitfill --transformers --ceiling --url vLLM=http://127.0.0.1:8100
 """
 
 import argparse
@@ -19,6 +19,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.ceiling import ceiling_tokens_per_s
 from benchmarks.targets import OpenAiServer, Target, Transformers
 from benchmarks.workloads import LONG_TOKENS, WORKLOADS, NewPrompt
 from splitfill import LocalCluster, Settings
@@ -28,9 +29,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Results = dict[str, dict[str, list[float]]]
 
 
-def prompt_source(*seed: int) -> NewPrompt:
+def prompt_source(*seed: int, vocab_size: int = 30_000) -> NewPrompt:
     generator = np.random.default_rng(seed)
-    return lambda length: generator.integers(100, 30_000, length).tolist()
+    return lambda length: generator.integers(100, vocab_size, length).tolist()
 
 
 @contextlib.contextmanager
@@ -50,7 +51,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--splitfill", action="store_true", help="start Splitfill with its defaults for each workload")
     parser.add_argument("--transformers", action="store_true", help="run transformers in this process")
-    parser.add_argument("--url", action="append", default=[], help="an OpenAI-compatible server; may be repeated")
+    parser.add_argument("--url", action="append", default=[], help="[NAME=]URL of an OpenAI-compatible server")
+    parser.add_argument("--ceiling", action="store_true", help="time bare matrix products in each turn of score")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every turn's figures here")
@@ -58,7 +60,7 @@ def main() -> None:
     if not (arguments.splitfill or arguments.transformers or arguments.url):
         parser.error("name a target: --splitfill, --transformers or --url")
 
-    targets: dict[str, Target] = {url: OpenAiServer(url) for url in arguments.url}
+    targets: dict[str, Target] = {url.partition("=")[0]: OpenAiServer(url.split("=")[-1]) for url in arguments.url}
     if arguments.transformers:
         targets["transformers"] = Transformers(arguments.model)
     results: Results = defaultdict(lambda: defaultdict(list))
@@ -77,6 +79,8 @@ def main() -> None:
                     print(workload, name, {k: round(float(v), 4) for k, v in figures.items()}, file=sys.stderr)
                     for figure, value in figures.items():
                         results[f"{workload}: {figure}"][name].append(float(value))
+                if workload == "score" and arguments.ceiling:
+                    results["score: tokens/s"]["ceiling"].append(ceiling_tokens_per_s(arguments.model, 512))
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     print_medians(results)

@@ -39,11 +39,10 @@ def multiple_choice(new_prompt: NewPrompt, contexts: int = 8) -> list[Prompt]:
 
 def long(target: Target, new_prompt: NewPrompt) -> Figures:
     """One prompt of 8,000 tokens, top-5, and the peak memory that it adds."""
-    prompt, before = new_prompt(LONG_TOKENS), _restart_peak_memory(target.pids)
+    prompt, added_mib = new_prompt(LONG_TOKENS), added_memory(target.pids)
     start = time.perf_counter()
     target.score([prompt], top_k=5)
-    figures = {"s": time.perf_counter() - start}
-    return figures | ({"added MiB": _memory_mib(target.pids, "VmHWM") - before} if before else {})
+    return {"s": time.perf_counter() - start, "added MiB": added_mib()}
 
 
 def generate(target: Target, new_prompt: NewPrompt) -> Figures:
@@ -85,16 +84,17 @@ def interference(target: Target, new_prompt: NewPrompt) -> Figures:
 WORKLOADS = {workload.__name__: workload for workload in (score, choices, long, generate, interference)}
 
 
-def _memory_mib(pids: Sequence[int], field: str) -> float:
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
-    return sum(int(re.findall(rf"{field}:\s+(\d+)", status)[0]) for status in statuses) / 1024
+def added_memory(pids: Sequence[int]) -> Callable[[], float]:
+    """The result gives the peak MiB above what is resident now; NaN without the processes or Linux's counters."""
 
+    def mib(field: str) -> float:
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
+        return sum(int(re.findall(rf"{field}:\s+(\d+)", status)[0]) for status in statuses) / 1024
 
-def _restart_peak_memory(pids: Sequence[int]) -> float | None:
-    """Returns what is resident now; None where the processes or Linux's counters are out of reach."""
     try:
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")
     except OSError:
-        return None
-    return _memory_mib(pids, "VmRSS") or None
+        pids = ()
+    before = mib("VmRSS")
+    return lambda: mib("VmHWM") - before if pids else float("nan")
