@@ -103,6 +103,9 @@ class Shard(NamedTuple):
 
     def slots(self, positions: range, pages: Sequence[int], page_slots: int) -> NDArray[np.int64]:
         """Where this rank keeps these positions, which must be its own."""
+        if len(positions) == 1:  # every row of a decode step
+            page, slot = divmod(positions.start // self.ranks, page_slots)
+            return np.array([pages[page] * page_slots + slot], np.int64)
         local = np.arange(positions.start, positions.stop, positions.step) // self.ranks
         if not len(local):
             return local

@@ -20,6 +20,9 @@ from splitfill.v1 import inference_pb2 as pb
 
 # A larger request is tokenized and checked on a thread, so that it holds up no stream.
 _INLINE_BYTES = 4096
+# A message costs more than the tokens in it. So after sending output, a call lets more gather: this long for each
+# open call. Its first output and its end never wait.
+_PAUSE_S, _LONGEST_PAUSE_S = 0.0003, 0.05
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 logger = logging.getLogger(__name__)
@@ -86,6 +89,7 @@ class Call:
         self._last_output_s: dict[tuple[int, int], float] = {}
         self._changed: dict[Request, None] = {}
         self._wake = asyncio.Event()
+        self._paused_until_s = 0.0
         self._error: SplitfillError | None = None
         self._readers: dict[Request, tuple[int, Reader]] = {}
         for index, (job, texts, choices, new_text) in enumerate(prepared):
@@ -163,6 +167,7 @@ class Call:
             else:
                 statistics.first_token_s.observe(now_s - self._started_s)
             self._last_output_s[index, content.choice] = now_s
+            self._paused_until_s = now_s + min(_PAUSE_S * len(self._calls.open), _LONGEST_PAUSE_S)
 
     def _report(self, error: SplitfillError | None) -> None:
         outcome = "failed" if error else "cancelled" if self._readers else "finished"
@@ -177,5 +182,9 @@ class Call:
 
     def _on_change(self, request: Request) -> None:
         self._error = self._error or request.error
+        pause_s = 0.0 if request.ended else self._paused_until_s - time.monotonic()
+        if pause_s <= 0:
+            self._wake.set()
+        elif not self._changed:
+            asyncio.get_running_loop().call_later(pause_s, self._wake.set)
         self._changed[request] = None
-        self._wake.set()

@@ -14,6 +14,8 @@ from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerStub
 
 _RETRY_S = 0.1
+# After a message, for each of its commands. A flood of small jobs then makes few messages and few, full steps.
+_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
 logger = logging.getLogger(__name__)
 
 
@@ -42,6 +44,7 @@ async def _send(stream: Any, outbox: Outbox[Command]) -> None:
                 flush_cache=any(isinstance(command, FlushCache) for command in commands),
             )
         )
+        await asyncio.sleep(min(_PAUSE_S * len(commands), _LONGEST_PAUSE_S))
 
 
 async def _listen(stream: Any, outbox: Outbox[Command], peer: Peer, dispatcher: Dispatcher) -> None:

@@ -169,7 +169,8 @@ def _generation(request: pb.GenerateRequest, parts: list[pb.Part]) -> Generation
 
 
 def _column(spans: list[pb.Span], name: str, dtype: Any) -> NDArray[Any]:
-    return np.concatenate([np.empty(0, dtype), *(np.asarray(getattr(span, name), dtype) for span in spans)])
+    pieces = [np.array(getattr(span, name), dtype) for span in spans] or [np.empty(0, dtype)]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def _scores(spans: list[pb.Span], options: pb.ScoreOptions) -> Scores:
