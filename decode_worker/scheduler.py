@@ -27,6 +27,7 @@ class _Choice:
     stored: int  # positions whose KV is in the pool, or will be by a step in flight
     # Whether its last page is one that another choice goes on writing to.
     borrows: bool
+    has_run: bool = False
     steps_in_flight: int = 0
     drafts: dict[int, Any] = field(default_factory=dict)
 
@@ -51,7 +52,10 @@ class DecodeScheduler:
         traits: ModelTraits,
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
+        awaits: Callable[[list[Job]], bool] = lambda _: False,
     ) -> None:
+        """`awaits` says whether an idle worker should let these unfilled reservations fill before it begins."""
+        self._awaits = awaits
         self._pages, self._traits, self._emit, self._congested = pages, traits, emit, congested
         self._in_flight = StepsInFlight(pages)
         self._waiting: list[Job] = []  # oldest first
@@ -112,6 +116,8 @@ class DecodeScheduler:
 
     def plan(self) -> Step | None:
         ready = self._ready()
+        if ready and self._idle() and self._awaits([each.job for each in self._holders.values() if each.reservation]):
+            ready = []
         while sum(map(self._pages_needed, ready)) > self._pages.free:
             if self._in_flight:  # it may free enough
                 return None
@@ -209,6 +215,9 @@ class DecodeScheduler:
             if holder.reservation:
                 self._in_flight.release_later(holder.reservation.pages)
 
+    def _idle(self) -> bool:
+        return not any(choice.has_run for holder in self._holders.values() for choice in holder.choices.values())
+
     def _ready(self) -> list[_Choice]:
         """A choice can run behind a step in flight only if that step is sure to yield one token."""
         steady = self._traits.block_tokens is None
@@ -235,7 +244,7 @@ class DecodeScheduler:
             step.copies.append(copy := PageCopy(choice.pages[-1], self._pages.allocate(1)[0]))
             self._in_flight.release_later([copy.source])
             choice.pages[-1] = copy.target
-        choice.borrows = False
+        choice.borrows, choice.has_run = False, True
         choice.pages += self._pages.allocate(self._new_pages(choice))
         positions = range(choice.stored, choice.length + choice.steps_in_flight)
         step.continuations.append(

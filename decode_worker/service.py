@@ -9,6 +9,7 @@ from common.messages import Fragment, KvFrame
 from common.pages import PageAllocator
 from common.process import Lifecycle
 from common.worker import Worker
+from decode_worker.burst import Burst
 from decode_worker.canvas_runner import CanvasRunner
 from decode_worker.reservation import ModelTraits
 from decode_worker.runner import DecodeRunner, Results
@@ -27,7 +28,9 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     pages = PageAllocator(engine.usable_pages, engine.identity.page_tokens)
     block_tokens = denoiser.schedule.canvas_length if denoiser else None
     traits = ModelTraits(len(engine.pool.layers), engine.pool.row_bytes, engine.identity.prefill_tokens, block_tokens)
-    scheduler = DecodeScheduler(pages, traits, worker.emit, worker.congested)
+    shares_cores = engine.kernels.device.type == "cpu" and assignment.local_count > 1
+    awaits = Burst(worker.wake).awaits if shares_cores else lambda _: False
+    scheduler = DecodeScheduler(pages, traits, worker.emit, worker.congested, awaits)
 
     def receive(item: Fragment | KvFrame) -> None:
         scheduler.receive(item)

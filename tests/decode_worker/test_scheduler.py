@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.messages import Cancel, Event, Fragment, KvFrame, Outcome
 from common.pages import PageAllocator
 from common.records import TOKENS_ONLY, Columns, bare
+from decode_worker import burst
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler
 
@@ -19,9 +21,11 @@ def output(job, choice, start, tokens):
 
 
 class Worker:
-    def __init__(self, pages=100, traits=STEADY):
+    def __init__(self, pages=100, traits=STEADY, **more):
         self.pages, self.traits, self.sent, self._clock = PageAllocator(pages, 4), traits, [], 0
-        self.scheduler = DecodeScheduler(self.pages, traits, lambda _, item: self.sent.append(item), lambda _: False)
+        self.scheduler = DecodeScheduler(
+            self.pages, traits, lambda _, item: self.sent.append(item), lambda _: False, **more
+        )
 
     def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None):
         self._clock += 1
@@ -166,3 +170,28 @@ def test_a_malformed_frame_fails_its_own_request_only():
     while worker.step():
         pass
     assert (worker.events(Outcome.FAILED), worker.events(Outcome.DONE), worker.pages.used) == (["bad"], ["good"], 0)
+
+
+def test_an_idle_worker_waits_for_a_burst_and_a_busy_one_for_nobody():
+    worker = Worker(awaits=bool)
+    first, second = worker.add("first"), worker.add("second")
+    worker.fill(first)
+    assert not (step := worker.scheduler.plan()).continuations and step.arrivals
+    worker.record(step)
+    worker.fill(second)
+    assert len((step := worker.scheduler.plan()).continuations) == 2
+    worker.record(step)
+    worker.add("late")
+    assert len(worker.scheduler.plan().continuations) == 2
+
+
+def test_a_burst_is_of_short_prompts_and_is_not_awaited_for_long(monkeypatch):
+    async def wait():
+        woken, worker = asyncio.Event(), Worker(pages=1000)
+        short, long, gate = worker.add("short"), worker.add("long", length=600), burst.Burst(woken.set)
+        assert not gate.awaits([]) and not gate.awaits([long]) and gate.awaits([long, short])
+        await woken.wait()
+        assert not gate.awaits([short])
+
+    monkeypatch.setattr(burst, "_LONGEST_WAIT_S", 0.01)
+    asyncio.run(wait())

@@ -148,7 +148,12 @@ class DecodeWorker(Worker):
         page_tokens = world.random.choice([1, 3, 4, 16])
         tokens = world.pool_tokens + (world.traits.block_tokens or 0)
         super().__init__(world, address, Pool(-(-tokens // page_tokens), page_tokens), weights)
-        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested)
+        patience = world.random.choice([0, 0.9])
+
+        def awaits(unfilled):
+            return bool(unfilled) and world.random.random() < patience
+
+        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested, awaits)
         self.drawn = {}
 
     def execute(self, step):
