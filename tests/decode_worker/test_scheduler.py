@@ -176,10 +176,11 @@ def test_an_idle_worker_waits_for_a_burst_and_a_busy_one_for_nobody():
     worker = Worker(awaits=bool)
     first, second = worker.add("first"), worker.add("second")
     worker.fill(first)
-    assert not (step := worker.scheduler.plan()).continuations and step.arrivals
-    worker.record(step)
+    worker.step()
+    assert worker.scheduler.plan() is None
     worker.fill(second)
-    assert len((step := worker.scheduler.plan()).continuations) == 2
+    step = worker.scheduler.plan()
+    assert len(step.continuations) == 2
     worker.record(step)
     worker.add("late")
     assert len(worker.scheduler.plan().continuations) == 2

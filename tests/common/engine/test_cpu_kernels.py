@@ -95,6 +95,18 @@ def test_attention_reads_no_slot_that_it_should_not(kernels, window):
         close(attend(rows, kv, 0.3), PLAIN.plan_attention(visibility)(rows, kv, 0.3))
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 80), (4, 1, 16), (2, 1, 6)])
+@pytest.mark.parametrize(("window", "cap"), [(None, 0.0), (70, 2.0)])
+def test_attention_with_one_query_for_each_sequence(kernels, heads, kv_heads, dim, window, cap):
+    free, kv, sequences = list(range(60)), torch.full((60 * 16, 2, kv_heads, dim), torch.nan), []
+    for length in (1, 63, 64, 65, 500, 17):
+        pages = [free.pop() for _ in range(-(-length // 16))]
+        sequences.append(SequenceRows(range(length - 1, length), length, pages))
+        kv[[pages[at // 16] * 16 + at % 16 for at in range(length)]] = torch.randn(length, 2, kv_heads, dim)
+    visibility, rows = causal(sequences, 16, window), torch.randn(len(sequences), heads, dim)
+    close(*(each.plan_attention(visibility)(rows, kv, 0.3, cap) for each in (kernels, PLAIN)))
+
+
 def test_summary_with_ties_and_impossible_tokens(kernels):
     logits, targets = torch.randint(-3, 4, (9, 70_001)).float(), torch.randint(70_001, (9,))
     logits[1, ::2] = -torch.inf

@@ -45,17 +45,6 @@ INLINE void value_strip(const columns *weights, const float *const *keys, long c
     for (int v = 0; v < vectors; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
 }
 
-// Near zero the quotient cancels, and a soft cap would multiply that error, so a series stands in there.
-INLINE float fast_tanh(float x) {
-  const float square = x * x, fade = fast_exp(-2 * fabsf(x));
-  const float tail = 2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835));
-  const float series = 1 + square * (-1.0f / 3 + square * tail);
-  return square < 0.0625f ? x * series : copysignf((1 - fade) / (1 + fade), x);
-}
-
-// Zero where the true value is so small that products with it would be subnormal, and slow.
-INLINE float weight_of(float x) { return x < -60.0f ? 0.0f : fast_exp(x); }
-
 // Turns a block's scores into weights, and gives the factor by which earlier sums fade.
 INLINE void soften(columns *weights, long count, columns *peak, columns *total, columns *fade, const int width) {
   const columns before = *peak;
@@ -139,6 +128,10 @@ static void attend_task(const void *arguments, long task) {
 void attend(const float *queries, const float *kv, float *out, const int64_t *row_starts, const int64_t *first_keys,
             const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
             long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale, float cap) {
+  if (row_starts[sequences] == sequences && attend_one_each(queries, kv, out, first_keys, key_stops, pages, page_starts,
+                                                            sequences, page_tokens, heads, kv_heads, dim, slot_stride,
+                                                            scale, cap))
+    return;
   const long group = heads / kv_heads;
   long block_starts[sequences + 1];
   block_starts[0] = 0;

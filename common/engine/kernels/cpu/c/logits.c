@@ -3,20 +3,6 @@
 
 enum { ID_GROUP = 64, SUM_BLOCK = 1024 };
 
-typedef union { float value; int32_t bits; } word;
-
-// Turns a float's bits into an integer that sorts as the float does, and back.
-INLINE int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
-
-INLINE float peak_of(const float *x, long count) {
-  int32_t peak = INT32_MIN;  // as integers, since NaN keeps compilers from vectorising a maximum of floats
-  for (long i = 0; i < count; i++) {
-    const int32_t order = ordered((word){x[i]}.bits);
-    peak = order > peak ? order : peak;
-  }
-  return (word){.bits = ordered(peak)}.value;
-}
-
 INLINE int rank_of(const float *x, long target, long size) {
   const float own = x[target];
   int ahead = 0;
