@@ -32,8 +32,7 @@ def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Readout], last_toke
         # Gumbel-max, because a rounding error seldom changes its winner. It would shift every boundary of a CDF.
         keys = np.frombuffer(b"".join(map(_noise_key, draws)), "<u4").reshape(-1, 2)
         race = kernels.gumbel(keys, logits.shape[1]).mul_(_column(kernels, random.tolist())).add_(shaped)
-    best, tokens = race.max(1)
-    return tokens.where(best.isfinite(), -1), shaped
+    return kernels.best_ids(race), shaped
 
 
 def _noise_key(draw: Readout) -> bytes:

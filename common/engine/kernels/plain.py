@@ -276,6 +276,11 @@ class Kernels:
             )
         return _best(ordering(logits.gather(1, ids), ids), k)
 
+    def best_ids(self, logits: Tensor) -> Tensor:
+        """The lowest of each row's best ids; -1 if the row has a NaN, or its best is not finite."""
+        best, ids = logits.max(1)
+        return ids.where(best.isfinite(), -1)
+
     def sort_descending(self, logits: Tensor) -> Tensor:
         return logits.sort(1, descending=True).values
 

@@ -123,6 +123,7 @@ def test_top_ids_with_ties_impossible_tokens_and_nan(kernels, vocab_size, k):
     summary = kernels.summarise(logits, torch.zeros(6, dtype=torch.int64), False, False)
     ids = kernels.top_ids(logits, summary.group_peaks, k)
     assert torch.equal(ids[:4], logits[:4].sort(descending=True, stable=True).indices[:, :k])
+    assert kernels.best_ids(logits).tolist() == PLAIN.best_ids(logits).tolist() == [*ids[:4, 0].tolist(), -1, -1]
     assert summary.log_sum.isnan().tolist() == [False] * 4 + [True] * 2
 
 

@@ -79,6 +79,11 @@ class PortableKernels(Kernels):
         ranks = _ranks(logits, targets) if rank else None
         return RowSummary(peak, log_sum, peaks, ranks, log_sum - weighted / total if entropy else None)
 
+    def best_ids(self, logits: Tensor) -> Tensor:
+        values = logits.numpy()
+        ids = values.argmax(1)  # vectorised, unlike torch's
+        return torch.from_numpy(np.where(np.isfinite(values[np.arange(len(ids)), ids]), ids, -1))
+
     def sort_descending(self, logits: Tensor) -> Tensor:
         # numpy's vectorised sort is over ten times faster than torch's.
         return torch.from_numpy(np.sort(logits.numpy(), axis=1)).flip(1)
