@@ -38,7 +38,7 @@ class NativeKernels(PortableKernels):
         if (packed := _pack(weight)) is None:
             return super().head(weight)
         tile = self._logits_tile(len(weight))
-        return lambda hidden: self._multiply(hidden, packed, tile[: len(hidden)])
+        return lambda hidden: self._multiply(hidden, packed, tile.narrow(0, 0, len(hidden)))
 
     def _multiply(self, x: Tensor, packed: Tensor, out: Tensor) -> Tensor:
         x, (rows, inputs) = x.contiguous(), x.shape
