@@ -70,8 +70,11 @@ class DecodeScheduler:
             bisect.insort(self._waiting, job, key=lambda each: each.age_order)
 
     def cancel(self, cancel: Cancel) -> None:
-        if holder := self._holders.get(cancel.lease):
-            self._drop(holder, holder.wanted if cancel.choice is None else [cancel.choice])
+        holder = self._holders.get(cancel.lease)
+        if holder and cancel.choice is not None:
+            self._end_choice(holder, cancel.choice)
+        elif holder:
+            self._drop(holder, holder.wanted)
         elif cancel.choice is None:
             self._waiting = [job for job in self._waiting if job.lease != cancel.lease]
 
@@ -201,9 +204,13 @@ class DecodeScheduler:
         holder.prompt_scores, holder.has_output = None, True
         self._emit(job, fragment)
         if reason:
-            self._drop(holder, [choice.index])
-            if not holder.wanted:
-                self._emit(job, Event(job.lease, Outcome.DONE))
+            self._end_choice(holder, choice.index)
+
+    def _end_choice(self, holder: _Holder, index: int) -> None:
+        """However the last one ends, the router learns that nothing more will come for the others."""
+        self._drop(holder, [index])
+        if not holder.wanted:
+            self._emit(holder.job, Event(holder.job.lease, Outcome.DONE))
 
     def _drop(self, holder: _Holder, indexes: Iterable[int]) -> None:
         for index in list(indexes):

@@ -196,3 +196,13 @@ def test_a_burst_is_of_short_prompts_and_is_not_awaited_for_long(monkeypatch):
 
     monkeypatch.setattr(burst, "_LONGEST_WAIT_S", 0.01)
     asyncio.run(wait())
+
+
+@pytest.mark.parametrize("retracted", [False, True])
+def test_the_router_hears_that_a_lease_is_done_however_its_last_choice_ends(retracted):
+    worker = Worker()
+    job = worker.fill(worker.add("two", n=2))
+    worker.scheduler.cancel(Cancel(job.lease, 0))
+    assert Event(job.lease, Outcome.DONE) not in [item for item in worker.sent if isinstance(item, Event)]
+    worker.scheduler.retract(job.lease) if retracted else worker.scheduler.cancel(Cancel(job.lease, 1))
+    assert Event(job.lease, Outcome.DONE) in [item for item in worker.sent if isinstance(item, Event)]
