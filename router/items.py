@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from functools import partial
 
 import numpy as np
 
@@ -30,17 +31,21 @@ def prepare_items(request: pb.ScoreItemsRequest, model: ServedModel, call_id: st
     within("The number of items", len(request.items), 1, MAX_PROMPTS)
     check_salt(request.cache_salt)
     context, _ = prompt_tokens(request.context, "The context", model, may_be_empty=True)
+    # After BOS alone, an item is the start of the text.
+    continues = model.vocabulary is not None and not model.vocabulary.special.issuperset(context.tolist())
+    read = partial(prompt_tokens, add_special_tokens=False, continues=continues)
     prepared, total = [], 0
     for index, item in enumerate(request.items):
         name, label_ids = f"Item {index}", item.label_ids or request.label_ids
         within("The number of label ids", len(label_ids), 0, MAX_NAMED_IDS)
         labels = checked_ids(f"The label_ids of item {index}", label_ids, model)
-        own, _ = prompt_tokens(item.continuation, name, model, add_special_tokens=False, may_be_empty=bool(label_ids))
+        own, _ = read(item.continuation, name, model, may_be_empty=bool(label_ids))
         if not len(context) and not (len(labels) and len(own)):
             raise InvalidRequestError("The context is empty, so nothing predicts an item. Give it at least BOS.")
         # Labels are named ids at the position after the item. Any token can stand there.
         tokens = np.concatenate([context, own, labels[:1]])
-        within(f"The length of the context with item {index}", len(tokens), 1, model.max_model_len)
+        whole = f"the context with item {index}" + (" and a label" if len(labels) else "")
+        within(f"The length of {whole}", len(tokens), 1, model.max_model_len)
         within("The number of tokens in all items with their context", total := total + len(tokens), 1, MAX_TOKENS)
         scoring = Scoring(Columns(logprob=True, rank=True), start=len(context))
         if len(labels):

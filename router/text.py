@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,13 @@ class Vocabulary:
             self._tokenizer = Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(f"{tokenizer_file} is not a tokenizer ({error}). Download it again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._continuing = self._tokenizer
+        changed = {name: _without_prefix(description.get(name)) for name in ("normalizer", "pre_tokenizer")}
+        if any(step != description.get(name) for name, step in changed.items()):
+            self._continuing = Tokenizer.from_str(json.dumps(description | changed))
+        for tokenizer in (self._tokenizer, self._continuing):
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
         outer = description.get("decoder") or {}
         decoders = {step.get("type"): step for step in outer.get("decoders", [outer])}
         added = self._tokenizer.get_added_tokens_decoder()
@@ -49,9 +55,13 @@ class Vocabulary:
         self.longest_token = max(map(len, self.token_bytes))
         self.labels = _labels(self.token_bytes)
 
-    def encode(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[str]]:
-        """Token ids, and the piece of the text as it was given that each stands for."""
-        encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # frees the GIL
+    def encode(self, text: str, add_special_tokens: bool, continues: bool = False) -> tuple[list[int], list[str]]:
+        """Token ids, and the piece of the text as it was given that each stands for.
+
+        A text that `continues` another does not get the space that some tokenizers put before a first word.
+        """
+        tokenizer = self._continuing if continues else self._tokenizer
+        encoding = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # frees the GIL
         if not encoding.ids:
             return [], []
         starts, ends = np.array(encoding.offsets).T
@@ -144,6 +154,21 @@ class OutputText:
             if any(stop.startswith(text[at:]) for stop in self._stops):
                 return len(text) - at
         return 0
+
+
+def _without_prefix(step: Any) -> Any:
+    """A normalizer or pre-tokenizer of tokenizer.json, changed to put nothing before the text."""
+    if isinstance(step, list):
+        return [_without_prefix(each) for each in step]
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    if step.get("type") == "Metaspace":
+        return {name: value for name, value in step.items() if name != "add_prefix_space"} | {"prepend_scheme": "never"}
+    if step.get("type") == "ByteLevel" and step.get("add_prefix_space"):
+        return step | {"add_prefix_space": False}
+    return {name: _without_prefix(value) for name, value in step.items()}
 
 
 def _byte_level_alphabet() -> dict[int, int]:

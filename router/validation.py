@@ -109,7 +109,7 @@ def prepare(
         tally.tokens += length
         within("The number of tokens in all prompts", tally.tokens, 1, MAX_TOKENS)
         max_tokens = _max_tokens(request.sampling, name, length, model, longest_generation)
-        within("min_tokens", sampling.min_tokens, 0, max_tokens)
+        within(f"max_tokens is {max_tokens}, and min_tokens", sampling.min_tokens, 0, max_tokens)
         job = Job(
             lease=Lease(f"{request_id}-{index:04}", 0),
             tokens=tokens,
@@ -165,6 +165,7 @@ def prompt_tokens(
     want_text: bool = False,
     add_special_tokens: bool = True,
     may_be_empty: bool = False,
+    continues: bool = False,
 ) -> tuple[Tokens, list[str] | None]:
     """`add_special_tokens` is the default, for a prompt that does not say."""
     vocabulary, texts = model.vocabulary, None
@@ -179,7 +180,7 @@ def prompt_tokens(
             raise InvalidRequestError(f"{name} has {len(prompt.text)} characters, {too_long}")
         if prompt.HasField("add_special_tokens"):
             add_special_tokens = prompt.add_special_tokens
-        ids, texts = vocabulary.encode(prompt.text, add_special_tokens)
+        ids, texts = vocabulary.encode(prompt.text, add_special_tokens, continues)
     if not (ids or may_be_empty):
         raise InvalidRequestError(f"{name} is empty. Send at least one token.")
     if len(ids) > model.max_model_len:

@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -79,3 +80,24 @@ def test_a_broken_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match=r"tokenizer\.json is not a tokenizer"):
         Vocabulary(tmp_path / "tokenizer.json", VOCAB_SIZE)
+
+
+@pytest.mark.parametrize("prefixer", ["Prepend", "Metaspace", "ByteLevel"])
+@pytest.mark.parametrize("text", [" the dog", "zy dog", "\nthe"])
+def test_a_text_that_continues_another_gets_no_space_of_its_own(tmp_path, prefixer, text):
+    tokenizer, steps = sentencepiece_tokenizer(), tokenizers.pre_tokenizers
+    if prefixer == "Metaspace":
+        tokenizer.normalizer = tokenizers.normalizers.Sequence([])
+        tokenizer.pre_tokenizer = steps.Sequence([steps.Metaspace(prepend_scheme="first")])
+    elif prefixer == "ByteLevel":
+        tokenizer = byte_level_tokenizer()
+        tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space=True)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = Vocabulary(tmp_path / "tokenizer.json", VOCAB_SIZE)
+
+    def spelled(text, continues):
+        return b"".join(
+            vocabulary.token_bytes[token] for token in vocabulary.encode(text, False, continues)[0]
+        ).decode()
+
+    assert (spelled("dog", continues=False), spelled(text, continues=True)) == (" dog", text)
