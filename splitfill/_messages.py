@@ -1,12 +1,13 @@
 """Options into public messages, and public messages into results."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from splitfill.errors import InvalidRequestError
@@ -19,6 +20,9 @@ FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
 }
+# They can be iterated, but what comes out is not what was meant, or not in its order.
+_NOT_LISTS = (str, bytes, bytearray, Mapping, Set)
+_Message = TypeVar("_Message", bound=Message)
 
 
 def generate_request(
@@ -32,17 +36,18 @@ def generate_request(
     return_text: bool = True,
     cache_salt: str = "",
 ) -> pb.GenerateRequest:
+    _expect(Sampling, sampling)
     settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
-    with well_typed(prompts):
-        return pb.GenerateRequest(
-            prompts=[prompt_message(prompt, add_special_tokens) for prompt in prompts],
-            sampling=pb.Sampling(**settings),
-            prompt_scores=_score_options(prompt_scores),
-            output_scores=_score_options(output_scores),
-            return_text=return_text,
-            skip_special_tokens=skip_special_tokens,
-            cache_salt=cache_salt,
-        )
+    return _message(
+        pb.GenerateRequest,
+        prompts=[prompt_message(prompt, add_special_tokens) for prompt in batch(prompts)],
+        sampling=_message(pb.Sampling, **settings),
+        prompt_scores=_score_options(prompt_scores),
+        output_scores=_score_options(output_scores),
+        return_text=return_text,
+        skip_special_tokens=skip_special_tokens,
+        cache_salt=cache_salt,
+    )
 
 
 def items_request(
@@ -53,58 +58,84 @@ def items_request(
     add_special_tokens: bool = True,
     cache_salt: str = "",
 ) -> pb.ScoreItemsRequest:
-    with well_typed(items):
+    items = batch(items)
+    with _well_typed("label_ids", "Give a list of token ids, or one for each item."):
         labels: Any = () if label_ids is None else label_ids
         per_item = len(labels) > 0 and np.ndim(labels[0]) > 0
-        if label_ids is not None and not all(map(len, labels if per_item else [labels])):
-            raise ValueError("a list of label ids is empty")
-        if per_item and len(labels) != len(items):
-            raise ValueError(f"{len(labels)} lists of label ids for {len(items)} items")
-        return pb.ScoreItemsRequest(
-            context=prompt_message(context, add_special_tokens),
-            items=[
-                pb.Item(continuation=prompt_message(item, False), label_ids=_plain(labels[index]) if per_item else ())
-                for index, item in enumerate(items)
-            ],
-            label_ids=() if per_item else _plain(labels),
-            cache_salt=cache_salt,
-        )
+        rows = [pb.TokenIds(ids=_plain(row)).ids for row in (labels if per_item else [labels])]
+    if label_ids is not None and not all(rows):
+        raise InvalidRequestError("A list of label ids is empty. Give at least one.")
+    if per_item and len(rows) != len(items):
+        raise InvalidRequestError(f"There are {len(rows)} lists of label ids for {len(items)} items. Match them.")
+    return _message(
+        pb.ScoreItemsRequest,
+        context=prompt_message(context, add_special_tokens),
+        items=[
+            pb.Item(continuation=prompt_message(item, False), label_ids=rows[index] if per_item else ())
+            for index, item in enumerate(items)
+        ],
+        label_ids=() if per_item else rows[0],
+        cache_salt=cache_salt,
+    )
+
+
+def batch(prompts: Iterable[Prompt]) -> list[Prompt]:
+    """As a list, since an iterator can be read only once."""
+    if isinstance(prompts, _NOT_LISTS) or not isinstance(prompts, Iterable):
+        raise InvalidRequestError(f"A batch is a list of prompts, not one {type(prompts).__name__}.")
+    return list(prompts)
+
+
+def prompt_message(prompt: Prompt, add_special_tokens: bool) -> pb.Prompt:
+    with _well_typed("A prompt", "It must be valid Unicode text or a flat list of token ids."):
+        if isinstance(prompt, str):
+            return pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
+        return pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))
 
 
 @contextmanager
-def well_typed(batch: object) -> Iterator[None]:
-    if isinstance(batch, str):
-        raise InvalidRequestError("A batch is a list of prompts, not one string.")
+def _well_typed(name: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(
-            f"The request has a value of the wrong type or size ({error}). "
-            "A prompt is valid Unicode text or a flat list of token ids."
+            f"{name} has a value of the wrong type or size ({error}). {remedy}".strip()
         ) from error
 
 
-def prompt_message(prompt: Prompt, add_special_tokens: bool) -> pb.Prompt:
-    if isinstance(prompt, str):
-        return pb.Prompt(text=prompt, add_special_tokens=add_special_tokens)
-    return pb.Prompt(tokens=pb.TokenIds(ids=_plain(prompt)))
+def _message(kind: type[_Message], **fields: Any) -> _Message:
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError):
+        for name, value in fields.items():  # protobuf does not say which field it was
+            with _well_typed(name):
+                kind(**{name: value})
+        raise
+
+
+def _expect(kind: type, value: object) -> None:
+    if not isinstance(value, kind):
+        raise InvalidRequestError(f"Give these options as {kind.__name__}(...), not as {type(value).__name__}.")
 
 
 def _plain(ids: TokenIds) -> Sequence[int]:
+    if isinstance(ids, _NOT_LISTS):
+        raise TypeError(f"{type(ids).__name__} is not a list of token ids")
     return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
 def _score_options(options: ScoreOptions | None) -> pb.ScoreOptions | None:
     if options is None:
         return None
+    _expect(ScoreOptions, options)
     if options.mode not in SCORE_MODES:
-        raise ValueError(f"mode is {options.mode!r}, not one of {', '.join(SCORE_MODES)}")
-    converted: dict[str, Any] = {
-        "mode": SCORE_MODES[options.mode],
-        "named_ids": _plain(options.named_ids),
-        "named_ids_by_position": [pb.TokenIds(ids=_plain(row)) for row in options.named_ids_by_position],
-    }
-    return pb.ScoreOptions(**(vars(options) | converted))
+        raise InvalidRequestError(f"mode is {options.mode!r}; it must be one of {', '.join(SCORE_MODES)}.")
+    converted: dict[str, Any] = {"mode": SCORE_MODES[options.mode]}
+    with _well_typed("named_ids"):
+        converted["named_ids"] = _plain(options.named_ids)
+    with _well_typed("named_ids_by_position"):
+        converted["named_ids_by_position"] = [pb.TokenIds(ids=_plain(row)) for row in options.named_ids_by_position]
+    return _message(pb.ScoreOptions, **(vars(options) | converted))
 
 
 def fold(request: pb.GenerateRequest, parts: Iterable[pb.Part]) -> list[Generation]:

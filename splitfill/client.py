@@ -8,7 +8,7 @@ import grpc
 
 from splitfill import _messages
 from splitfill._channels import client_tls, open_async_channel, open_channel
-from splitfill.errors import InvalidRequestError, SplitfillError
+from splitfill.errors import InvalidRequestError, SplitfillError, UnavailableError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
 from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
 from splitfill.v1 import inference_pb2 as pb
@@ -48,7 +48,7 @@ class Client:
         tls: bool = False,
         tls_ca: str | None = None,
     ) -> None:
-        self._address, self._timeout = address, timeout
+        self._address, self._timeout = _checked_address(address), timeout
         self._channel = open_channel(address, api_key, client_tls(tls, tls_ca))
         self._stub = InferenceStub(self._channel)
 
@@ -136,7 +136,7 @@ class AsyncClient:
         tls: bool = False,
         tls_ca: str | None = None,
     ) -> None:
-        self._address, self._timeout = address, timeout
+        self._address, self._timeout = _checked_address(address), timeout
         self._channel = open_async_channel(address, api_key, client_tls(tls, tls_ca))
         self._stub = InferenceStub(self._channel)
 
@@ -211,11 +211,20 @@ class AsyncClient:
             return [reply async for reply in replies]
 
 
+def _checked_address(address: str) -> str:
+    if address.startswith(("http://", "https://", "grpc://", "grpcs://")):
+        raise InvalidRequestError(f"{address} is a URL. Give the server's gRPC port, as in {DEFAULT_ADDRESS}.")
+    return address
+
+
 def _score_request(
     prompts: Sequence[Prompt], options: ScoreOptions | None, arguments: ScoreArguments
 ) -> pb.GenerateRequest:
+    prompts = _messages.batch(prompts)
     arguments = {"return_text": any(isinstance(prompt, str) for prompt in prompts), **arguments}
-    return _messages.generate_request(prompts, Sampling(max_tokens=0), options or ScoreOptions(), None, **arguments)
+    # Nothing is sampled, so the checkpoint's temperature must not become that of tempered scores.
+    sampling = Sampling(max_tokens=0, temperature=1)
+    return _messages.generate_request(prompts, sampling, options or ScoreOptions(), None, **arguments)
 
 
 def _generate_request(
@@ -245,5 +254,7 @@ def _translated(address: str) -> Iterator[None]:
         kinds = {kind.grpc_status: kind for kind in SplitfillError.__subclasses__() if "grpc_status" in vars(kind)}
         if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or ""):
             raise InvalidRequestError("The request is over 64 MiB. Split it into several.") from None
+        if "http1.x server" in (error.details() or ""):
+            raise UnavailableError(f"{address} is an HTTP port. Give the server's --grpc-port.") from None
         where = f"Splitfill at {address}: " if error.code() is grpc.StatusCode.UNAVAILABLE else ""
         raise kinds.get(error.code().name, SplitfillError)(f"{where}{error.details()}") from None

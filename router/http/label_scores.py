@@ -45,9 +45,8 @@ class LabelScores(Dialect[LabelScoreRequest]):
         self._request = _messages.items_request([], [[]] * len(items), body.label_token_ids, cache_salt=body.cache_salt)
         # Joined before they are tokenized, as SGLang does. The prefix cache still computes the query once.
         prompts = (_messages.prompt_message(item + query if body.item_first else query + item, True) for item in items)
-        with _messages.well_typed(items):
-            for item, prompt in zip(self._request.items, bounded(prompts), strict=True):
-                item.continuation.CopyFrom(prompt)
+        for item, prompt in zip(self._request.items, bounded(prompts), strict=True):
+            item.continuation.CopyFrom(prompt)
 
     async def start(self, calls: Calls, call_id: str) -> Call:
         return await calls.start_prepared(partial(prepare_items, self._request, self.model), call_id)

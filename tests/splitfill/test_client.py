@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from splitfill import AsyncClient, Client, InvalidRequestError, ModelInfo, ScoreOptions, UnavailableError
+from splitfill import AsyncClient, Client, InvalidRequestError, ModelInfo, Sampling, ScoreOptions, UnavailableError
 from splitfill.v1 import inference_pb2 as pb
 from splitfill.v1.inference_pb2_grpc import InferenceStub
 from tests.support import oracle
-from tests.support.checkpoints import MAX_LEN, VOCAB_SIZE
-from tests.support.clusters import Services, run_async
+from tests.support.checkpoints import MAX_LEN, VOCAB_SIZE, edited
+from tests.support.clusters import Services, in_process, run_async
 from tests.support.streams import SeededRequest, assert_same, joined
 
 SCORES = {"prompt_scores": ScoreOptions(top_k=2), "output_scores": ScoreOptions(top_k=2)}
@@ -62,6 +62,45 @@ def test_a_server_that_is_not_there_is_named():
             client.score([1])
         with pytest.raises(InvalidRequestError, match="list of prompts"):
             client.score_batch("one string")
+
+
+def test_the_http_address_is_told_from_the_grpc_one(cluster):
+    with pytest.raises(InvalidRequestError, match="gRPC port"):
+        Client(cluster.http_url)
+    with Client(cluster.http_url.removeprefix("http://")) as client, pytest.raises(UnavailableError, match="HTTP port"):
+        client.describe()
+
+
+@pytest.mark.parametrize("prompts", [["the dog", "a fox", "hello"], [[1, 2], [3, 4, 5]]])
+def test_a_batch_from_an_iterator_loses_no_prompt(cluster, prompts):
+    results, expected = cluster.client.score_batch(iter(prompts)), map(cluster.client.score, prompts)
+    assert [each.token_ids.tolist() for each in results] == [each.token_ids.tolist() for each in expected]
+
+
+def test_tempered_scores_do_not_take_the_checkpoints_sampling_temperature(tiny, tmp_path):
+    model, prompt = edited(tiny("llama"), tmp_path, "generation_config.json", temperature=0.5), [5, 6, 7]
+    with in_process(model, decode=0) as cluster:
+        oracle.assert_scores_match(cluster.client.score(prompt, ScoreOptions(mode="tempered")), tiny("llama"), prompt)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "cause"),
+    [
+        ("score", [b"text"], "A prompt .*bytes"),
+        ("score", [{3, 2}], "A prompt .*set"),
+        ("score_batch", [{"text": "a"}], "list of prompts, not one dict"),
+        ("score_continuations", ["a", {"b", "c"}], "list of prompts, not one set"),
+        ("score", ["a", {"top_k": 2}], "as ScoreOptions"),
+        ("score", ["a", ScoreOptions(top_k=1.5)], "^top_k"),
+        ("score", ["a", ScoreOptions(named_ids=["yes"])], "^named_ids"),
+        ("generate", ["a", ScoreOptions()], "as Sampling"),
+        ("generate", ["a", Sampling(seed=2**64)], "^seed"),
+        ("score_labels", ["a", ["b"], ["yes", "no"]], "^label_ids"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(cluster, method, arguments, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        getattr(cluster.client, method)(*arguments)
 
 
 def test_a_stock_client_finds_and_calls_the_service(cluster):
