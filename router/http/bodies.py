@@ -25,6 +25,7 @@ _IRRELEVANT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
     *("session_id", "spaces_between_special_tokens", "stream_interval", "skip_reading_prefix_cache", "skip_clone"),
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "log_metrics", "no_logs", "include_reasoning"),
+    *("truncation_side", "return_mm_kwargs"),  # of truncation and images, which are refused
 }
 # these when they are false, zero or empty,
 _OFF = {
@@ -32,13 +33,15 @@ _OFF = {
     *("watermarking", "return_weight_versions", "return_token_offsets", "return_prompt_text", "custom_params"),
     *("routed_experts_prompt_start", "routed_experts_start_len", "return_routed_experts", "return_hidden_states"),
     *("return_sampling_mask", "return_pooled_hidden_states", "return_entropy", "return_bytes", "image_data"),
-    *("background", "require_reasoning", "include_obfuscation"),
+    *("background", "require_reasoning", "include_obfuscation", "early_stopping", "functions", "documents"),
+    *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "ec_transfer_params", "structured_outputs"),
 }
 # and these at these values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "output_mode": ("tokens",),
 }
@@ -63,7 +66,9 @@ class Body(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for name in sorted(given.keys() - known - _IRRELEVANT):
             if given[name] not in (None, *_NEUTRAL.get(name, ())) and (given[name] or name not in _OFF):
-                raise InvalidRequestError(f"The field {name[:100]!r} is not supported. Leave it out.")
+                raise InvalidRequestError(
+                    f"The field {name[:100]!r} is not supported here. Leave it out; /docs lists each route's fields."
+                )
         return {name: given[name] for name in given.keys() & known}
 
 

@@ -1,9 +1,9 @@
 """OpenAI's POST /v1/chat/completions, with vLLM's extensions."""
 
 import contextlib
-import json
 from typing import Any
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from router.http.bodies import Body, Int64, Many
@@ -24,15 +24,18 @@ class Message(BaseModel):
     tool_calls: Many[dict[str, Any]] | None = None
 
     def for_template(self) -> dict[str, Any]:
+        if self.content is None and self.role in ("system", "user"):
+            raise InvalidRequestError(f"A {self.role} message has no content. Put its text in the field 'content'.")
         content = self.content or ""
         if isinstance(content, list):
             if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
                 raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
             content = "\n".join(part["text"] for part in content)
-        for call in self.tool_calls or ():  # OpenAI sends arguments as JSON text, and templates want an object
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": content}
+        message = self.model_dump(exclude_none=True, exclude={"content"})
+        for call in message.get("tool_calls", ()):  # OpenAI sends arguments as JSON text, and templates want an object
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                call["function"]["arguments"] = orjson.loads(call["function"]["arguments"])
+        return message | {"content": content}
 
 
 class Conversation(Body):

@@ -44,7 +44,7 @@ class SamplingFields(Body):
     prompt_logprob_start: Int64 | None = None
 
     def sampling(self) -> Sampling:
-        if self.best_of not in (None, self.n):
+        if self.best_of not in (None, 1, self.n):
             raise InvalidRequestError("best_of is not supported. Ask for n choices with logprobs, and pick among them.")
         alike = {name: getattr(self, name) for name in Sampling.__annotations__ if name in SamplingFields.model_fields}
         return replace(Sampling(**alike), stop=self.stop or (), include_stop_text=self.include_stop_str_in_output)

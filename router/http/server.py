@@ -57,10 +57,17 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
 
     @app.exception_handler(SplitfillError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: SplitfillError | HTTPException) -> Response:
-        if isinstance(error, HTTPException):
-            return error_response(error.status_code, error.detail)
-        return error_response(error.http_status, str(error))
+    async def refuse(request: Request, error: SplitfillError | HTTPException) -> Response:
+        if isinstance(error, SplitfillError):
+            return error_response(error.http_status, str(error))
+        message, path = error.detail, request.scope["path"][:200]
+        if allowed := (error.headers or {}).get("Allow"):
+            message = f"{path} takes {allowed}, not {request.method}."
+        elif "endpoint" not in request.scope:
+            message = f"There is no route {path}. /docs lists the routes; OpenAI's clients need a URL that ends in /v1."
+        response = error_response(error.status_code, message)
+        response.headers.update(error.headers or {})
+        return response
 
     for path, summary, schema, translate in _ROUTES:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}

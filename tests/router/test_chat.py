@@ -5,6 +5,7 @@ import transformers
 
 from common.checkpoint import Checkpoint
 from router.chat_template import ChatTemplate
+from router.http.chat import Message
 from splitfill import InvalidRequestError, Settings
 from tests.support import oracle
 from tests.support.checkpoints import BOS, EOS, SMOLLM
@@ -126,6 +127,7 @@ def test_a_template_that_cannot_be_used(source, cause):
         ({"messages": [{"content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "cat", "content": "a"}]}, "There is no role cat"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "Only text"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "has no content"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
@@ -134,3 +136,13 @@ def test_a_template_that_cannot_be_used(source, cause):
 )
 def test_a_bad_request_is_told_why(cluster, body, cause):
     assert cause in refusal(chat(cluster, **body))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "parsed"),
+    [('{"a": 1}', True), ("[" * 300 + "]" * 300, True), ('"\\ud800"', False)],
+    ids=["plain", "deep", "half a character"],
+)
+def test_a_tool_calls_arguments_reach_the_template_parsed_or_as_they_are(arguments, parsed):
+    message = Message(role="assistant", tool_calls=[{"function": {"arguments": arguments}}]).for_template()
+    assert message["tool_calls"][0]["function"]["arguments"] == (json.loads(arguments) if parsed else arguments)

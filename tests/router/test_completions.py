@@ -116,7 +116,8 @@ def test_ids_beyond_the_tokenizer_render(cluster):
 
 def test_defaults_that_clients_send_change_nothing(cluster):
     defaults = {"suffix": None, "best_of": 1, "use_beam_search": False, "stop": "", "user": "me", "logit_bias": {}}
-    body = {"prompt": "dog", "temperature": 0}
+    defaults |= {"early_stopping": False, "truncation_side": "left", "kv_transfer_params": {}, "top_k": -1}
+    body = {"prompt": "dog", "temperature": 0, "n": 2}
     assert choices(cluster, **body, **defaults) == choices(cluster, **body)
 
 
@@ -136,6 +137,7 @@ def test_defaults_that_clients_send_change_nothing(cluster):
         ({"max_tokens": MAX_LEN}, "lower max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"logprobs": VOCAB_SIZE + 1}, "logprobs"),
+        ({"min_tokens": 17}, "max_tokens is 16"),
         ({"n": 0}, "n is 0"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),

@@ -40,7 +40,9 @@ def test_status_lists_the_workers(cluster):
 
 def test_unknown_routes_answer_in_openais_shape(cluster):
     refusal(cluster.http.get("/tokenizer_info"), 404)  # lm-eval would switch to a tokenizer that drops BOS
-    refusal(cluster.http.get("/v1/completions"), 405)
+    assert "no route /completions" in refusal(cluster.http.post("/completions"), 404)
+    wrong_method = cluster.http.get("/v1/completions")
+    assert ("takes POST" in refusal(wrong_method, 405), wrong_method.headers["allow"]) == (True, "POST")
 
 
 def test_metrics_count_what_happened_in_the_whole_cluster(cluster):
