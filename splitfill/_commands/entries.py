@@ -44,6 +44,13 @@ def text_entry(text: str, line: int = 1) -> Entry:
 
 
 def read_entries(file: BinaryIO, name: str, form: str, encoding: str | None) -> Iterator[Entry]:
+    try:
+        yield from _entries(file, name, form, encoding)
+    except UnicodeError as error:  # some decoders refuse the whole, as UTF-16's does without a byte-order mark
+        raise InvalidRequestError(f"{name} cannot be read as {encoding} ({error}). Drop --encoding.") from None
+
+
+def _entries(file: BinaryIO, name: str, form: str, encoding: str | None) -> Iterator[Entry]:
     suffix = PurePath(name).suffix.lower()
     if form == "auto" and suffix in _TABLE_SUFFIXES:
         raise InvalidRequestError(f"{name} is a table. Convert it to JSON Lines, or give --format lines.")

@@ -57,6 +57,8 @@ def run(
     concurrency: int,
 ) -> Tally:
     tally = Tally()
+    if str(output) == "-":
+        output, as_json = None, True
     with ExitStack() as stack:
         if output and output.is_file() and source.size and output.samefile(source.file.name):  # type: ignore[union-attr]
             raise InvalidRequestError("--output is the input file. Choose another.")

@@ -179,3 +179,13 @@ def test_only_a_window_of_the_input_is_held(cluster):
     assert [entry.line for entry, _ in itertools.islice(results, 20)] == list(range(20))
     results.close()
     assert next(numbers) <= 20 + 2 * 4
+
+
+def test_an_encoding_that_the_input_does_not_have(score):
+    assert "Drop --encoding" in score("--encoding", "utf-16", input="the lazy dog", status=1).stderr
+
+
+def test_a_dash_is_standard_output(score, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (line,) = score(TEXTS[0], "--output", "-").lines
+    assert (line["text"], list(tmp_path.iterdir())) == (TEXTS[0], [])
