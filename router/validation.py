@@ -285,7 +285,7 @@ def _named_ids(options: pb.ScoreOptions, positions: int, model: ServedModel) -> 
         raise InvalidRequestError("Give named_ids or named_ids_by_position, not both.")
     if rows and len(rows) != positions:
         raise InvalidRequestError(
-            f"named_ids_by_position has {len(rows)} lists, but {positions} positions are scored. Give one for each."
+            f"There are {len(rows)} lists of named ids, but {positions} positions are scored. Give one for each."
         )
     rows = rows or [options.named_ids]
     lengths = np.array([len(row) for row in rows])

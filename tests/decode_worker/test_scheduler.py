@@ -129,7 +129,8 @@ def test_the_youngest_is_retracted_first_even_if_it_is_only_reserved():
         worker.fill(job)
     while worker.step():
         pass
-    assert worker.events(Outcome.RETRACTED) == ["c", "b"] and worker.events(Outcome.DONE) == ["a"]
+    assert worker.events(Outcome.RETRACTED) == ["c", "b"]
+    assert worker.events(Outcome.DONE) == ["b", "a"]  # b has sent all that it will, and a has finished
 
 
 def test_what_can_never_fit_is_refused_at_once():
