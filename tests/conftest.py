@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from pathlib import Path
 
 # Tests run many workers on few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -21,6 +22,13 @@ from tests.support.clusters import in_process  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Other folders import HTTP libraries that a GPU host may lack, and one failed import ends the whole run."""
+    if config.option.markexpr == "gpu" and not collection_path.is_relative_to(Path(__file__).parent / "gpu"):
+        return True
+    return None
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,9 @@ def canvas_bytes(kernels: Kernels, canvas_length: int, hidden_size: int) -> int:
 def step_bytes(settings: Settings, kernels: Kernels, decodes: bool, row_bytes: int, max_model_len: int) -> int:
     """What a step on a card needs beside weights and pool. `row_bytes` is a token's KV in one layer."""
     activation_bytes = _ACTIVATION_COPIES * kernels.widest_output * kernels.dtype.itemsize
-    fixed_bytes = kernels.head_budget_bytes + kernels.scratch_bytes + PIECE_BYTES
+    # torch cuts activations out of the last tile's cached block, and cannot free it while the hidden states lie there.
+    stranded_bytes = kernels.head_budget_bytes * 2 // 3
+    fixed_bytes = kernels.head_budget_bytes + stranded_bytes + kernels.scratch_bytes + PIECE_BYTES
     if decodes:
         return fixed_bytes + MOST_ROWS * activation_bytes + HELD_BYTES
     chunk_tokens = kernels.chunk_tokens * settings.cp if settings.chunk_tokens is None else settings.chunk_tokens

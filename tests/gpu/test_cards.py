@@ -11,6 +11,7 @@ import torch
 from common.engine.cards import seat_of
 from common.engine.devices import card_pool_slots, step_bytes
 from common.engine.kernels.plain import Kernels
+from common.engine.staging import HELD_BYTES
 from splitfill import Settings
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
@@ -83,3 +84,13 @@ def test_room_for_a_step_grows_with_its_rows_and_with_what_it_gathers():
     assert room(chunk_tokens=8192) > 8192 * (28672 + 14336) * 2
     assert room(chunk_tokens=0) == room(chunk_tokens=131072)
     assert room(chunk_tokens=16384, cp=2) > room(chunk_tokens=8192) + 2 * 131072 * 4096
+
+
+@pytest.mark.parametrize("decodes", [False, True])
+def test_room_for_a_step_holds_the_head_beside_a_tile_that_the_allocator_cannot_free(decodes):
+    """A narrow model has no room for activations that could make up for it."""
+    kernels = Kernels(torch.device("meta"), torch.bfloat16)
+    kernels.head_budget_bytes, vocab_size = GIB, 49152
+    tile_bytes = 4 * vocab_size * kernels.head_tile_rows(vocab_size)
+    held_bytes = HELD_BYTES if decodes else 0
+    assert step_bytes(Settings("m"), kernels, decodes, 768, 8192) >= GIB + tile_bytes + held_bytes
