@@ -13,8 +13,8 @@ from common import security
 from common.messages import FRAME_BYTES
 from common.process import HEARTBEAT_S
 from splitfill._channels import open_async_channel
+from splitfill._child import SILENCE_LIMIT_S
 from splitfill.errors import StartupError
-from splitfill.launcher import SILENCE_LIMIT_S
 
 Item = TypeVar("Item")
 Incoming = TypeVar("Incoming", covariant=True)

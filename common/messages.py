@@ -111,6 +111,8 @@ class Load(NamedTuple):
     kv_pages_cached: int = 0
     progress: int = 0
     draining: bool = False
+    # For each rank of a prefill group, the fields of a RankWork.
+    ranks: tuple[dict[str, float], ...] = ()
 
 
 def not_finite(lease: Lease, position: int) -> Event:

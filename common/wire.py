@@ -13,6 +13,7 @@ from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
 PROTOCOL_VERSION = 2
+_RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 
@@ -170,4 +171,5 @@ def read_identity(message: pb.Identity) -> Identity:
 
 
 def read_load(message: pb.Load) -> Load:
-    return Load(*(getattr(message, name) for name in Load._fields))
+    load = Load(*(getattr(message, name) for name in Load._fields))
+    return load._replace(ranks=tuple({name: getattr(rank, name) for name in _RANK_WORK} for rank in message.ranks))

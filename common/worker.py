@@ -43,6 +43,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
     def __init__(self, progress: Callable[[], int], lifecycle: Lifecycle, drain_timeout_s: float) -> None:
         self._progress, self._lifecycle, self._drain_timeout_s = progress, lifecycle, drain_timeout_s
         self._outboxes: dict[int, Outbox[Event | Fragment]] = {}
+        self.rank_work: Callable[[], tuple[Any, ...]] = tuple
         self._owners = itertools.count(1)
         self._work = asyncio.Event()
         self._in_flight: deque[tuple[Step, Awaitable[Result]]] = deque()
@@ -142,7 +143,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
             if was_congested:
                 self.wake()
             draining = self._lifecycle.stopping.is_set()
-            load = self._scheduler.load()._replace(progress=self._progress(), draining=draining)
+            load = self._scheduler.load()._replace(progress=self._progress(), draining=draining, ranks=self.rank_work())
             await context.write(
                 pb.Report(
                     load=pb.Load(**load._asdict()),

@@ -4,6 +4,8 @@ import asyncio
 from collections import deque
 from typing import Any
 
+import grpc
+
 from common import wire
 from common.engine.engine import Engine, ModelThread
 from common.jobs import Job
@@ -12,10 +14,11 @@ from common.messages import Event, Identity, Outcome, first_difference
 from common.pages import PageAllocator, Shard
 from common.process import Lifecycle, PeerLostError
 from common.worker import Worker
+from prefill_worker.meter import Meter
 from prefill_worker.plan import Plan, PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.rank import Rank
-from prefill_worker.rendezvous import meet, open_store
+from prefill_worker.rendezvous import meet, open_store, terms
 from prefill_worker.runner import PrefillRunner
 from prefill_worker.scheduler import PrefillScheduler
 from splitfill._internal import cluster_pb2 as pb
@@ -28,18 +31,20 @@ class Leader(services.GroupServicer):
     _runner: PrefillRunner
 
     def __init__(self, assignment: Assignment, lifecycle: Lifecycle, engine: Engine, thread: ModelThread) -> None:
-        self._assignment, self._engine, self._thread = assignment, engine, thread
+        self._assignment, self._lifecycle, self._engine, self._thread = assignment, lifecycle, engine, thread
         self._ranks = assignment.settings.cp
         self._worker: Worker[Plan, list[Event]] = Worker(
             lambda: engine.progress, lifecycle, assignment.settings.drain_timeout
         )
-        self._own_rank = Rank(thread, lambda: self._hear(0, self._own_rank.report()))
+        self._worker.rank_work = lambda: tuple(report.work for report in self._reports)
+        self._meter = Meter(engine)
+        self._own_rank = Rank(thread, self._meter, lambda: self._hear(0, self._own_rank.report()))
         self._identities = {0: engine.identity}
         self._orders: dict[int, Outbox[pb.Order]] = {}
         self._everyone_joined = asyncio.Event()
         self._broken: asyncio.Future[None] = asyncio.Future()
         self._codec = PlanCodec()
-        self._reports = [pb.RankReport() for _ in range(self._ranks)]
+        self._reports = [self._own_rank.report(), *(pb.RankReport() for _ in range(1, self._ranks))]
         self._steps_done = 0
         self._steps: deque[asyncio.Future[list[Event]]] = deque()
         self._faults: list[Event] = []
@@ -61,8 +66,8 @@ class Leader(services.GroupServicer):
             store = open_store(self._assignment.address)
             for orders in self._orders.values():
                 orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
-            exchange = await self._thread.call(lambda: meet(store, Shard(0, self._ranks), engine))
-        self._runner = PrefillRunner(engine, exchange, caching)
+            exchange = await self._thread.call(lambda: meet(store, Shard(0, self._ranks), engine, self._meter))
+        self._runner = PrefillRunner(engine, exchange, caching, self._meter)
         members = [self._identities[rank] for rank in range(self._ranks)]
         identity = engine.identity._replace(
             kv_pages=min(member.kv_pages for member in members), pids=tuple(member.pids[0] for member in members)
@@ -70,6 +75,8 @@ class Leader(services.GroupServicer):
         pages = PageAllocator(identity.kv_pages, identity.page_tokens)
         scheduler = PrefillScheduler(pages, self._limits(), self._worker.emit, self._congested, caching)
         await self._worker.run(scheduler, identity, self._launch, engine.overlap)
+        if stopped := [rank for rank, report in enumerate(self._reports) if report.stopping]:
+            raise PeerLostError(f"The group has drained, since rank {stopped[0]} is stopping.")
 
     def _limits(self) -> StepLimits:
         chunk_tokens, longest = self._assignment.settings.chunk_tokens, self._engine.max_model_len
@@ -94,6 +101,8 @@ class Leader(services.GroupServicer):
         if report.congested != self._reports[rank].congested:
             self._worker.wake()
         self._reports[rank] = report
+        if report.stopping:
+            self._lifecycle.stopping.set()
         for fault in map(wire.read_event, report.faults):
             if fault.outcome is Outcome.UNDELIVERED:
                 self._worker.tell_routers(fault)
@@ -110,6 +119,8 @@ class Leader(services.GroupServicer):
         rank = None
         try:
             hello = await anext(reports)
+            if hello.rank in self._identities:  # a stray, or the successor of a rank that we have yet to miss
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"the group already has a rank {hello.rank}")
             rank = hello.rank
             self._enrol(rank, wire.read_identity(hello.identity))
 
@@ -134,10 +145,7 @@ class Leader(services.GroupServicer):
             raise
 
     def _enrol(self, rank: int, identity: Identity) -> None:
-        ours = self._engine.identity
-        if rank in self._identities or rank >= self._ranks or identity.page_tokens != ours.page_tokens:
-            raise StartupError(f"Rank {rank} has no place in this group of {self._ranks}. Check each rank's --cp.")
-        if difference := first_difference(ours.fingerprint, identity.fingerprint):
+        if difference := first_difference(terms(self._engine, self._assignment.settings), identity.fingerprint):
             raise StartupError(f"Ranks 0 and {rank} cannot work together: {difference}.")
         self._identities[rank], self._orders[rank] = identity, Outbox()
         if len(self._identities) == self._ranks:

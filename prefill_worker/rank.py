@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from common import wire
 from common.engine.engine import ModelThread
-from common.messages import Event
+from common.messages import Event, Fragment
+from prefill_worker.meter import Meter
 from prefill_worker.plan import Plan
 from prefill_worker.runner import PrefillRunner, Results
 from prefill_worker.shipping import Shipper
@@ -15,15 +16,19 @@ from splitfill._internal import cluster_pb2 as pb
 class Rank:
     """Calls `on_change` when `report` has news."""
 
-    def __init__(self, thread: ModelThread, on_change: Callable[[], None]) -> None:
-        self._thread, self._on_change = thread, on_change
+    def __init__(self, thread: ModelThread, meter: Meter, on_change: Callable[[], None]) -> None:
+        self._thread, self._meter, self._on_change = thread, meter, on_change
         self._shipper = Shipper(on_change)
         # The leader has at most two steps in flight.
         self._steps: asyncio.Queue[asyncio.Future[Results]] = asyncio.Queue(2)
         self._steps_done = 0
 
     def launch(self, runner: PrefillRunner, plan: Plan) -> None:
-        self._steps.put_nowait(self._thread.step(lambda: runner.launch(plan)))
+        def launch() -> Callable[[], Results]:
+            with self._meter.timing("compute_s"):
+                return runner.launch(plan)
+
+        self._steps.put_nowait(self._thread.step(launch))
 
     async def ship_results(self) -> None:
         try:
@@ -32,6 +37,8 @@ class Rank:
                     if isinstance(result, Event):
                         self._shipper.faults.append(result)
                     else:
+                        data = result.records if isinstance(result, Fragment) else result.data
+                        self._meter.count("shipped_bytes", data.nbytes)
                         self._shipper.ship(job.destination, result)
                 self._steps_done += 1
                 self._on_change()
@@ -41,5 +48,8 @@ class Rank:
     def report(self) -> pb.RankReport:
         faults, self._shipper.faults = self._shipper.faults, []
         return pb.RankReport(
-            steps_done=self._steps_done, faults=map(wire.write_event, faults), congested=self._shipper.congested
+            steps_done=self._steps_done,
+            faults=map(wire.write_event, faults),
+            congested=self._shipper.congested,
+            work=self._meter.read(),
         )

@@ -17,6 +17,7 @@ from common.messages import Event, Fragment, KvFrame, not_finite
 from common.pages import Shard
 from common.records import Tokens
 from prefill_worker.kv_export import KvExporter
+from prefill_worker.meter import Meter
 from prefill_worker.plan import Chunk, Plan
 from prefill_worker.score_store import ScoreStore, Slots
 
@@ -39,7 +40,8 @@ class _Rows:
 
 
 class PrefillRunner:
-    def __init__(self, engine: Engine, exchange: Exchange | None, caching: bool) -> None:
+    def __init__(self, engine: Engine, exchange: Exchange | None, caching: bool, meter: Meter | None = None) -> None:
+        self._meter = meter or Meter(engine)
         self._engine, self._exchange = engine, exchange
         self._shard = exchange.shard if exchange else Shard()
         self._exporter = KvExporter(engine, self._shard)
@@ -69,8 +71,11 @@ class PrefillRunner:
             store.save_hidden(slots[:computed_rows], hidden)
             if rows.count > computed_rows:
                 hidden = torch.cat([hidden, store.hidden(slots[computed_rows:])])
-        kv = [(chunk.job, self._exporter.copy_out(chunk)) for chunk in plan.chunks if chunk.job.ships_kv]
-        head = engine.head.launch(hidden, tokens, readouts)
+        self._meter.count("stored_bytes", computed_rows * engine.pool.token_bytes)
+        with self._meter.timing("shipping_s"):
+            kv = [(chunk.job, self._exporter.copy_out(chunk)) for chunk in plan.chunks if chunk.job.ships_kv]
+        with self._meter.timing("head_s"):
+            head = engine.head.launch(hidden, tokens, readouts)
 
         def collect() -> Results:
             results.extend(faults())

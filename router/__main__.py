@@ -1,3 +1,3 @@
 from common import process
 
-process.run("router.service")
+process.run("router.service", serves_before_ready=True)

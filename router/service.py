@@ -17,15 +17,15 @@ from common.messages import Fragment, KvFrame
 from common.process import Lifecycle
 from common.security import public_guard
 from router.calls import Calls
+from router.discovery import Discovery
 from router.dispatch import Dispatcher
 from router.grpc_api import SERVICE_NAME, public_server
-from router.placement import Fleet, Peer
+from router.placement import Fleet
 from router.text import Vocabulary
 from router.validation import ServedModel
-from router.worker_link import keep_attached
+from splitfill._addresses import join_address
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from splitfill.errors import SplitfillError, StartupError, UnavailableError
-from splitfill.launcher import join_address
 from splitfill.settings import Assignment
 
 _TICK_S = 0.1
@@ -47,11 +47,10 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     if settings.log_requests:
         logging.getLogger(Calls.__module__).setLevel(logging.INFO)
     guard = public_guard(settings)
-    peers = [Peer("prefill", address) for address in assignment.prefill_addresses]
-    peers += [Peer("decode", address) for address in assignment.decode_addresses]
-    fleet = Fleet(checkpoint.fingerprint(), peers, settings.prefix_cache)
+    fleet = Fleet(checkpoint.fingerprint(), [], settings.prefix_cache)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
+    discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)
     calls = Calls(model, dispatcher, settings.request_timeout)
 
     async with AsyncExitStack() as servers:
@@ -65,7 +64,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
 
             await servers.enter_async_context(serving_http(calls, settings, _GRACE_S))
         await until_one_ends(
-            *(keep_attached(peer, dispatcher) for peer in peers),
+            discovery.run(),
             _keep_time(calls, health, lifecycle, launched=assignment.status_fd is not None),
             _drain(calls, lifecycle, settings.drain_timeout),
         )

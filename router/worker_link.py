@@ -4,6 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
+import grpc
+
 from common import wire
 from common.jobs import Job
 from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
@@ -29,6 +31,8 @@ async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
                 logger.warning("Lost the %s worker at %s: %s", peer.role, peer.address, describe(error))
                 dispatcher.worker_lost(peer, describe(error))
                 dispatcher.place()
+            elif isinstance(error, grpc.aio.AioRpcError):  # a refusal, such as of our secret
+                peer.problem = describe(error)
         await asyncio.sleep(_RETRY_S)
 
 

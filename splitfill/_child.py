@@ -10,6 +10,9 @@ from pathlib import Path
 
 from splitfill.settings import Assignment
 
+MODULES = {"router": "router", "prefill": "prefill_worker", "decode": "decode_worker"}
+# A process or peer that sends no heartbeat for this long counts as frozen.
+SILENCE_LIMIT_S = 10.0
 _DEFAULT_ENVIRONMENT = {
     # Workers share the cores. Threads that spin for OpenMP's default time starve the other worker, and
     # threads that never spin pay a wake-up for every operator. This spans the gaps within a step.
@@ -18,12 +21,18 @@ _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "GRPC_VERBOSITY": "NONE",
     "GRPC_ENABLE_FORK_SUPPORT": "0",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
     # Reuse freed activations: faulting fresh pages in costs more than the arithmetic on them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
+
+
+def invocation(module: str, assignment: Assignment) -> tuple[list[str], dict[str, str]]:
+    """The command line and the environment that run a service."""
+    # -P and this path keep a `common.py` or `router/` in the caller's project from shadowing ours.
+    path = filter(None, [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")])
+    own = assignment.secret_environment() | {"PYTHONPATH": os.pathsep.join(path)}
+    return [sys.executable, "-P", "-m", module, assignment.to_json()], {**_DEFAULT_ENVIRONMENT, **os.environ, **own}
 
 
 class Child:
@@ -36,12 +45,11 @@ class Child:
         self.heard_s = time.monotonic()
         self.ready = False
         self.error: str | None = None
-        # -P and this path keep a `common.py` or `router/` in the caller's project from shadowing ours.
-        path = filter(None, [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")])
-        secrets = assignment.secret_environment()
+        self._module = module
+        command, environment = invocation(module, replace(assignment, status_fd=writer))
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, replace(assignment, status_fd=writer).to_json()],
-            env={**_DEFAULT_ENVIRONMENT, **os.environ, **secrets, "PYTHONPATH": os.pathsep.join(path)},
+            command,
+            env=environment,
             stdin=subprocess.PIPE,
             pass_fds=[writer],
             # Ctrl-C goes to the launcher alone, and the kernel hangs up on a stopped child that is orphaned.
@@ -49,8 +57,19 @@ class Child:
         )
         os.close(writer)
 
-    def listen(self) -> None:
-        """Takes in the child's heartbeats."""
+    def fault(self) -> str | None:
+        """Takes in the child's heartbeats, and says what is wrong with it, if anything."""
+        status, name = self.process.poll(), f"{self._module} (pid {self.process.pid})"
+        self._listen()
+        if self.error:
+            return self.error
+        if status is not None:
+            return f"{name} exited with status {status}."
+        if self.ready and time.monotonic() - self.heard_s > SILENCE_LIMIT_S:
+            return f"{name} sent no heartbeat for {SILENCE_LIMIT_S:.0f} s."
+        return None
+
+    def _listen(self) -> None:
         try:
             while data := os.read(self._status, 65536):
                 self.heard_s = time.monotonic()

@@ -3,20 +3,23 @@
 import inspect
 import json
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import Field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from splitfill.errors import InvalidRequestError, SplitfillError
+from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
 from splitfill.launcher import LOG_FORMAT, LocalCluster
-from splitfill.settings import Settings
+from splitfill.settings import RaySettings, RoleSettings, Settings, flags_of, variable_of
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -31,25 +34,40 @@ _ApiKey = Annotated[str | None, Option(help="The server's key.", envvar="SPLITFI
 _TlsCa = Annotated[
     str | None, Option(help="PEM certificate of an authority to trust for the server.", rich_help_panel=_SERVER)
 ]
-_MODEL_FLAGS = ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
+_ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", envvar=variable_of("model"), help="A name on the Hugging Face hub, or a folder.")
+]
+_MODEL_FLAGS = [
+    flag
+    for flag in fields(Settings)
+    if flag.name in ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
+]
+_CLUSTERS = "Across machines"
+_VARIABLES = "Each flag can also be a variable: --drain-timeout is SPLITFILL_DRAIN_TIMEOUT."
 
 
 @app.callback()
 def main() -> None:
     """An LLM server for log-probabilities."""
+    for name, value in list(os.environ.items()):
+        # Kubernetes sets SPLITFILL_PORT=tcp://... in every pod beside a Service named splitfill.
+        if name.startswith(variable_of("")) and name.endswith("_PORT") and value.startswith("tcp://"):
+            del os.environ[name]
 
 
-def _takes_settings(*names: str, panel: str | None = None) -> Callable[[_Command], _Command]:
-    """In place of its **flags, the command gets a flag for each of these fields of Settings."""
+def _takes_settings(
+    flags: list[Field[Any]], panel: str | None = None, variables: bool = True
+) -> Callable[[_Command], _Command]:
+    """In place of its **flags, the command gets a flag for each of these settings."""
 
     def with_flags(command: _Command) -> _Command:
         *parameters, _ = inspect.signature(command).parameters.values()
-        for flag in fields(Settings):
-            if flag.name in names:
-                option = Option(help=flag.metadata["help"], envvar=flag.metadata.get("variable"), rich_help_panel=panel)
-                annotation = Annotated[flag.type, option]  # type: ignore[name-defined]
-                keyword = inspect.Parameter.KEYWORD_ONLY
-                parameters.append(inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation))
+        for flag in flags:
+            variable = variable_of(flag.name) if variables else None
+            option = Option(help=flag.metadata["help"], envvar=variable, show_envvar=False, rich_help_panel=panel)
+            annotation = Annotated[flag.type, option]  # type: ignore[name-defined]
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -80,15 +98,31 @@ def _check_model_flags(model: str | None, flags: dict[str, Any]) -> None:
             raise InvalidRequestError(f"--{name.replace('_', '-')} is for a server that --model starts. Drop it.")
 
 
-@app.command()
-@_takes_settings(*(flag.name for flag in fields(Settings)[1:]))
-def serve(
-    model: Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")], **flags: Any
-) -> None:
-    """Start a router, prefill groups and decode workers on this machine."""
+class _RayAddressIsOptional(TyperCommand):
+    """Typer has no flags whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = pairwise([*args, "--"])
+        return super().parse_args(ctx, [f"{a}=local" if a == "--ray" and b.startswith("-") else a for a, b in pairs])
+
+
+def _launcher(model: str, ray: str | None, ray_cpus: float, **flags: Any) -> LocalCluster:
+    if ray is None:
+        if ray_cpus != RaySettings.ray_cpus:
+            raise StartupError("--ray-cpus is for workers on Ray. Add --ray, or drop it.")
+        return LocalCluster(Settings(model, **flags))
+    from splitfill._ray.launcher import RayCluster
+
+    return RayCluster(Settings(model, **flags), RaySettings(ray, ray_cpus))
+
+
+@app.command(cls=_RayAddressIsOptional, epilog=_VARIABLES)
+@_takes_settings(flags_of("serve"))
+def serve(model: _ModelArgument, **flags: Any) -> None:
+    """Start a router, prefill groups and decode workers, on this machine or on Ray."""
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT.format(role="launcher"))
     try:
-        with _plain_errors(), LocalCluster(Settings(model, **flags)) as cluster:
+        with _plain_errors(), _launcher(model, **flags) as cluster:
             apis = f"{cluster.http_url} and " if cluster.settings.http else ""
             typer.echo(f"Serving {cluster.settings.name} at {apis}gRPC {cluster.grpc_address}")
             threading.Event().wait()
@@ -96,8 +130,39 @@ def serve(
         pass
 
 
+def _add_role(role: str, summary: str) -> None:
+    @app.command(role, help=summary, epilog=_VARIABLES, rich_help_panel=_CLUSTERS)
+    @_takes_settings(flags_of(role))
+    def run(model: _ModelArgument, **flags: Any) -> None:
+        from splitfill._commands.role import become
+
+        own = {flag.name: flags.pop(flag.name, flag.default) for flag in fields(RoleSettings)}
+        with _plain_errors():
+            become(role, Settings(model, **flags), RoleSettings(**own))
+
+
+_add_role("router", "Run one router. It finds its workers by address or DNS name, as they come and go.")
+_add_role("prefill", "Run one rank of a prefill group.")
+_add_role("decode", "Run one decode worker.")
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def scale(
+    model: Annotated[str, Argument(metavar="MODEL", envvar=variable_of("model"), help="Its name in the APIs.")],
+    prefill: Annotated[int | None, Option(min=1, help="Prefill groups.")] = None,
+    decode: Annotated[int | None, Option(min=0, help="Decode workers.")] = None,
+    ray: Annotated[str, Option(envvar=variable_of("ray"), help="The Ray cluster's HOST:PORT.")] = "auto",
+) -> None:
+    """Change the number of workers of a running `serve --ray`."""
+    from splitfill._ray.connection import rescale
+
+    with _plain_errors():
+        counts = rescale(ray, model, {"prefill": prefill, "decode": decode})
+    typer.echo(f"Asked for {counts['prefill']} prefill group(s) and {counts['decode']} decode worker(s).")
+
+
 @app.command()
-@_takes_settings(*_MODEL_FLAGS, panel="With --model")
+@_takes_settings(_MODEL_FLAGS, panel="With --model", variables=False)
 def score(
     text: Annotated[str | None, Argument(metavar="TEXT", help="Default: --input, or standard input.")] = None,
     path: Annotated[Path | None, Option("--input", "-i", help="JSON Lines or plain text.")] = None,
@@ -134,7 +199,7 @@ def score(
 
 
 @app.command()
-@_takes_settings(*_MODEL_FLAGS, panel="With --model")
+@_takes_settings(_MODEL_FLAGS, panel="With --model", variables=False)
 def generate(
     prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,

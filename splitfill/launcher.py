@@ -11,13 +11,12 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from splitfill._addresses import join_address
 from splitfill._child import Child
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
 
 LOG_FORMAT = "%(asctime)s %(levelname)s {role}: %(message)s"
-# A process or peer that sends no heartbeat for this long counts as frozen.
-SILENCE_LIMIT_S = 10.0
 _POLL_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
 
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Unit:
+class Unit:
     """Processes that live and die together."""
 
     module: str
@@ -39,18 +38,9 @@ class _Unit:
         return bool(self.children) and all(child.ready for child in self.children)
 
     def fault(self) -> str | None:
-        exits = [child.process.poll() for child in self.children]
-        for child in self.children:
-            child.listen()
-            if child.error:
-                return child.error
-        for child, status in zip(self.children, exits, strict=True):
-            name = f"{self.module} (pid {child.process.pid})"
-            if status is not None:
-                return f"{name} exited with status {status}."
-            if child.ready and time.monotonic() - child.heard_s > SILENCE_LIMIT_S:
-                return f"{name} sent no heartbeat for {SILENCE_LIMIT_S:.0f} s."
-        return None
+        faults = [child.fault() for child in self.children]
+        # A rank's own error explains the exits of the others.
+        return next(filter(None, [*(child.error for child in self.children), *faults]), None)
 
     def kill(self) -> None:
         for child in self.children:
@@ -69,7 +59,7 @@ class LocalCluster:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._units: list[_Unit] = []
+        self._units: list[Unit] = []
         self._held_ports: list[socket.socket] = []
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="splitfill-supervisor", daemon=True)
@@ -84,6 +74,7 @@ class LocalCluster:
 
     def start(self) -> None:
         try:
+            self._settle_settings()
             self._units = self._lay_out()
             while not all(unit.ready for unit in self._units):
                 for unit in self._units:
@@ -115,21 +106,25 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _lay_out(self) -> list[_Unit]:
+    def _settle_settings(self) -> None:
         asked = self.settings
         if asked.http and asked.port and asked.port == asked.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {asked.port}. Give each its own.")
-        settings = self.settings = replace(
+        self.settings = replace(
             asked,
             port=self._claim(asked.host, asked.port, "--port") if asked.http else asked.port,
             grpc_port=self._claim(asked.host, asked.grpc_port, "--grpc-port"),
             cluster_secret=asked.cluster_secret or secrets.token_urlsafe(32),
         )
+
+    def _lay_out(self) -> list[Unit]:
+        """The router comes first."""
+        settings = self.settings
         router, *workers = (
             f"127.0.0.1:{self._claim('127.0.0.1', 0, '')}" for _ in range(1 + settings.prefill + settings.decode)
         )
         prefill, decode = tuple(workers[: settings.prefill]), tuple(workers[settings.prefill :])
-        units = [_Unit("router", [Assignment(settings, router, prefill_addresses=prefill, decode_addresses=decode)])]
+        units = [Unit("router", [Assignment(settings, router, prefill_addresses=prefill, decode_addresses=decode)])]
         count = settings.prefill * settings.cp + settings.decode
         indexes = iter(range(count))
         for address in workers:
@@ -138,7 +133,7 @@ class LocalCluster:
                 Assignment(settings, address, rank, local_index=next(indexes), local_count=count)
                 for rank in range(ranks)
             ]
-            units.append(_Unit(module, members))
+            units.append(Unit(module, members))
         return units
 
     def _claim(self, host: str, port: int, flag: str) -> int:
@@ -163,17 +158,21 @@ class LocalCluster:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.settings.host, self.settings.host)
         return join_address(host, port)
 
-    def _tend(self, unit: _Unit) -> str | None:
+    def _tend(self, unit: Unit) -> str | None:
         if not unit.children and time.monotonic() >= unit.start_at_s:
             for assignment in unit.assignments:
                 unit.children.append(Child(unit.module, assignment))
         return unit.fault()
 
+    def _tend_workers(self) -> None:
+        """For a launcher whose workers are not among its units."""
+
     def _supervise(self) -> None:
         while not self._stopping.wait(_POLL_S):
+            self._tend_workers()
             for unit in self._units:
                 if fault := self._tend(unit):
-                    unit.backoff_s = 0.0 if unit.ready else min(2 * unit.backoff_s + 1, _LONGEST_BACKOFF_S)
+                    unit.backoff_s = next_backoff_s(unit.backoff_s, unit.ready)
                     logger.warning("%s Restarting in %.0f s.", fault, unit.backoff_s)
                     unit.kill()
                     unit.start_at_s = time.monotonic() + unit.backoff_s
@@ -185,5 +184,5 @@ class LocalCluster:
             claim.close()
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def next_backoff_s(backoff_s: float, was_ready: bool) -> float:
+    return 0.0 if was_ready else min(2 * backoff_s + 1, _LONGEST_BACKOFF_S)

@@ -1,9 +1,9 @@
-"""A cluster's settings, declared once: the command line's flags are derived from them."""
+"""A cluster's settings, declared once: the flags and the SPLITFILL_* variables are derived from them."""
 
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
 from splitfill.errors import StartupError
@@ -13,14 +13,30 @@ def _flag(default: Any, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits})
 
 
-def _secret(help: str, variable: str) -> Any:
-    """It reaches a child process in this environment variable, since anyone can read a command line."""
-    return field(default=None, repr=False, metadata={"help": help, "variable": variable})
+def _secret(help: str) -> Any:
+    """It reaches a child process in its environment variable, since anyone can read a command line."""
+    return field(default=None, repr=False, metadata={"help": help, "secret": True})
+
+
+def variable_of(name: str) -> str:
+    return f"SPLITFILL_{name.upper()}"
 
 
 def check_key(flag: str, key: str | None, error: type[Exception]) -> None:
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise error(f"{flag} must be printable ASCII without spaces, and not empty: it travels in a header.")
+
+
+def _check_each(settings: Any) -> None:
+    for setting in fields(settings):
+        value, flag = getattr(settings, setting.name), "--" + setting.name.replace("_", "-")
+        low, high = setting.metadata.get("min"), setting.metadata.get("max")
+        if value is not None and low is not None and value < low:
+            raise StartupError(f"{flag} is {value}; it must be at least {low}.")
+        if value is not None and high is not None and value > high:
+            raise StartupError(f"{flag} is {value}; it must be at most {high}.")
+        if "secret" in setting.metadata:
+            check_key(flag, value, StartupError)
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class Settings:
     http: bool = _flag(True, "Serve HTTP as well as gRPC.")
     prefill: int = _flag(1, "Prefill groups.", min=1)
     decode: int = _flag(1, "Decode workers; with 0, max_tokens is at most 1.", min=0)
-    cp: int = _flag(1, "Context-parallel ranks in each prefill group.", min=1, max=8)
+    cp: int = _flag(1, "Context-parallel ranks in each prefill group.", min=1, max=128)
     chunk_tokens: int | None = _flag(None, "Tokens in a prefill step; 0 turns chunking off. Default: by device.", min=0)
     kv_tokens: int | None = _flag(
         None, "KV pool size of each decode worker or prefill group. Default: from free memory.", min=1
@@ -53,26 +69,16 @@ class Settings:
     request_timeout: float = _flag(0.0, "Seconds until a request is ended; 0 is never.", min=0)
     drain_timeout: float = _flag(30.0, "Seconds that open requests get after SIGTERM.", min=0)
     log_requests: bool = _flag(False, "Log the id, outcome and size of every request, not only of failed ones.")
-    api_key: str | None = _secret("Key that HTTP and gRPC clients must present.", "SPLITFILL_API_KEY")
+    api_key: str | None = _secret("Key that HTTP and gRPC clients must present.")
     tls_cert: str | None = _flag(None, "PEM certificate chain: serves HTTP and gRPC over TLS.")
     tls_key: str | None = _flag(None, "PEM private key of --tls-cert.")
-    cluster_secret: str | None = _secret(
-        "Secret that services present to each other. Default: a random one.", "SPLITFILL_CLUSTER_SECRET"
-    )
+    cluster_secret: str | None = _secret("Secret that services present to each other. `serve` draws its own.")
     cluster_tls_cert: str | None = _flag(None, "PEM certificate for the name 'splitfill': mutual TLS between services.")
     cluster_tls_key: str | None = _flag(None, "PEM private key of --cluster-tls-cert.")
     cluster_tls_ca: str | None = _flag(None, "PEM certificate of the authority that signed --cluster-tls-cert.")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, flag = getattr(self, setting.name), "--" + setting.name.replace("_", "-")
-            low, high = setting.metadata.get("min"), setting.metadata.get("max")
-            if value is not None and low is not None and value < low:
-                raise StartupError(f"{flag} is {value}; it must be at least {low}.")
-            if value is not None and high is not None and value > high:
-                raise StartupError(f"{flag} is {value}; it must be at most {high}.")
-            if "variable" in setting.metadata:
-                check_key(flag, value, StartupError)
+        _check_each(self)
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key go together. Give both.")
         if len({bool(self.cluster_tls_cert), bool(self.cluster_tls_key), bool(self.cluster_tls_ca)}) > 1:
@@ -88,7 +94,59 @@ class Settings:
         return self.served_model_name or self.model
 
 
-_SECRETS = {each.name: each.metadata["variable"] for each in fields(Settings) if "variable" in each.metadata}
+_SECRETS = {each.name: variable_of(each.name) for each in fields(Settings) if "secret" in each.metadata}
+CLUSTER_PORTS = {"router": 8002, "prefill": 8003, "decode": 8004}
+
+
+@dataclass(frozen=True)
+class RoleSettings:
+    """Where a service that is started on its own listens, and how it finds the others. Not public."""
+
+    cluster_host: str = _flag("127.0.0.1", "The address or name at which the other services reach this host.")
+    cluster_port: int | None = _flag(
+        None, "Port for the other services. Default: router 8002, prefill 8003, decode 8004.", min=1, max=65535
+    )
+    prefill_workers: str = _flag(
+        "127.0.0.1", "Each group's rank 0, separated by commas: HOST[:PORT], or the absolute path of a list."
+    )
+    decode_workers: str = _flag("127.0.0.1", "The decode workers, likewise. 'none' serves scoring only.")
+    rank: int = _flag(0, "This process's rank in its group.", min=0)
+    leader: str = _flag("127.0.0.1", "HOST[:PORT] of the group's rank 0, which itself ignores this.")
+    health_port: int | None = _flag(None, "Port for gRPC health checks, without TLS or secret.", min=1, max=65535)
+
+    def __post_init__(self) -> None:
+        _check_each(self)
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    """Not public."""
+
+    ray: str | None = _flag(
+        None, "Run the workers on the Ray cluster at HOST:PORT or 'auto'. Without a value, start Ray on this machine."
+    )
+    ray_cpus: float = _flag(1.0, "Cores that Ray reserves for each rank and decode worker.", min=0.01)
+
+    def __post_init__(self) -> None:
+        _check_each(self)
+
+
+# The commands that take a flag. `serve` takes all but RoleSettings', and any other flag goes to every role.
+_TAKEN_ONLY_BY = {
+    (): "prefill decode",
+    ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
+    "log_requests api_key tls_cert tls_key prefill_workers decode_workers",
+    ("prefill",): "cp chunk_tokens rank leader",
+    ("router", "prefill"): "prefix_cache",
+    ("prefill", "decode"): "kv_tokens device dtype random_weights overlap kv_transport health_port",
+}
+
+
+def flags_of(command: str) -> list[Field[Any]]:
+    if command == "serve":
+        return [*fields(Settings)[1:], *fields(RaySettings)]
+    others = {name for roles, names in _TAKEN_ONLY_BY.items() if command not in roles for name in names.split()}
+    return [flag for flag in (*fields(RoleSettings), *fields(Settings)[1:]) if flag.name not in others]
 
 
 @dataclass(frozen=True)
@@ -99,7 +157,7 @@ class Assignment:
     # Where this process serves other services; for a rank above 0, where its leader does.
     address: str
     rank: int = 0
-    # The workers that a router uses.
+    # Where a router finds its workers: addresses, DNS names with ports, and files that list either.
     prefill_addresses: tuple[str, ...] = ()
     decode_addresses: tuple[str, ...] = ()
     # This worker's place among those of its machine, which share its memory and cards.
@@ -107,6 +165,8 @@ class Assignment:
     local_count: int = 1
     # The pipe that a launcher listens on.
     status_fd: int | None = None
+    # Where a worker answers probes.
+    health_address: str | None = None
 
     def to_json(self) -> str:
         """Without the secrets, which `from_json` takes from the environment."""

@@ -10,10 +10,11 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
+from splitfill._addresses import join_address
 from splitfill._commands.terminal import stderr
 from splitfill.client import Client
 from splitfill.errors import AuthenticationError, InvalidRequestError, UnavailableError
-from splitfill.launcher import LocalCluster, join_address
+from splitfill.launcher import LocalCluster
 from splitfill.settings import Settings, check_key
 
 _DEFAULT_URL = "http://127.0.0.1:8000"

@@ -593,6 +593,51 @@ class Identity(_message.Message):
 Global___Identity: _TypeAlias = Identity  # noqa: Y015
 
 @_typing.final
+class RankWork(_message.Message):
+    """What one rank of a prefill group has done since it started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTE_S_FIELD_NUMBER: _builtins.int
+    EXCHANGE_S_FIELD_NUMBER: _builtins.int
+    HEAD_S_FIELD_NUMBER: _builtins.int
+    SHIPPING_S_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    POOL_BYTES_FIELD_NUMBER: _builtins.int
+    GATHERED_BYTES_FIELD_NUMBER: _builtins.int
+    SHIPPED_BYTES_FIELD_NUMBER: _builtins.int
+    compute_s: _builtins.float
+    exchange_s: _builtins.float
+    head_s: _builtins.float
+    shipping_s: _builtins.float
+    stored_bytes: _builtins.int
+    """KV that it computed and stored, and the size of its pool."""
+    pool_bytes: _builtins.int
+    gathered_bytes: _builtins.int
+    """KV that it received from the other ranks."""
+    shipped_bytes: _builtins.int
+    """KV and scores that it handed to its links."""
+    def __init__(
+        self,
+        *,
+        compute_s: _builtins.float = ...,
+        exchange_s: _builtins.float = ...,
+        head_s: _builtins.float = ...,
+        shipping_s: _builtins.float = ...,
+        stored_bytes: _builtins.int = ...,
+        pool_bytes: _builtins.int = ...,
+        gathered_bytes: _builtins.int = ...,
+        shipped_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_s", b"compute_s", "exchange_s", b"exchange_s", "gathered_bytes", b"gathered_bytes", "head_s", b"head_s", "pool_bytes", b"pool_bytes", "shipped_bytes", b"shipped_bytes", "shipping_s", b"shipping_s", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankWork: _TypeAlias = RankWork  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -602,6 +647,7 @@ class Load(_message.Message):
     KV_PAGES_CACHED_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_pages_used: _builtins.int
@@ -610,6 +656,8 @@ class Load(_message.Message):
     """Grows with every layer and head tile that runs."""
     draining: _builtins.bool
     """The worker finishes what it has, and wants no more."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankWork]: ...
     def __init__(
         self,
         *,
@@ -619,10 +667,11 @@ class Load(_message.Message):
         kv_pages_cached: _builtins.int = ...,
         progress: _builtins.int = ...,
         draining: _builtins.bool = ...,
+        ranks: _abc.Iterable[Global___RankWork] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -810,8 +859,12 @@ class RankReport(_message.Message):
     STEPS_DONE_FIELD_NUMBER: _builtins.int
     FAULTS_FIELD_NUMBER: _builtins.int
     CONGESTED_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     steps_done: _builtins.int
+    stopping: _builtins.bool
+    """It was told to stop, so its group should drain."""
     @_builtins.property
     def identity(self) -> Global___Identity:
         """On a stream's first message."""
@@ -822,6 +875,8 @@ class RankReport(_message.Message):
     def congested(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Destinations with too many bytes unsent."""
 
+    @_builtins.property
+    def work(self) -> Global___RankWork: ...
     def __init__(
         self,
         *,
@@ -830,10 +885,12 @@ class RankReport(_message.Message):
         steps_done: _builtins.int = ...,
         faults: _abc.Iterable[Global___Event] | None = ...,
         congested: _abc.Iterable[_builtins.str] | None = ...,
+        work: Global___RankWork | None = ...,
+        stopping: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["congested", b"congested", "faults", b"faults", "identity", b"identity", "rank", b"rank", "steps_done", b"steps_done"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["congested", b"congested", "faults", b"faults", "identity", b"identity", "rank", b"rank", "steps_done", b"steps_done", "stopping", b"stopping", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,87 @@
+"""Where a rank's time goes, and how many bytes it moves."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.engine.engine import Engine
+from common.engine.exchange import Exchange
+from common.pages import Shard
+from splitfill._internal import cluster_pb2 as pb
+
+Phase = Literal["compute_s", "exchange_s", "head_s", "shipping_s"]
+
+
+class _HostMark:
+    """What a timing CUDA event is to a card."""
+
+    def __init__(self) -> None:
+        self._at_s = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostMark") -> float:
+        return 1000 * (later._at_s - self._at_s)
+
+
+class Meter:
+    """The model thread times its phases, and the event loop reads them. A card is timed by events, never waited for."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._device = engine.kernels.device
+        self._totals: dict[str, Any] = dict.fromkeys(pb.RankWork.DESCRIPTOR.fields_by_name, 0)
+        self._totals["pool_bytes"] = engine.pool.rows.nbytes
+        self._phase: Phase | None = None
+        self._since: Any = None
+        self._spans: deque[tuple[Phase, Any, Any]] = deque()
+
+    def count(self, name: Literal["stored_bytes", "gathered_bytes", "shipped_bytes"], size_bytes: int) -> None:
+        self._totals[name] += size_bytes
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        """The time of a phase within another counts for the inner one alone."""
+        outer = self._switch(phase)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def read(self) -> pb.RankWork:
+        while self._spans and self._spans[0][2].query():
+            phase, start, end = self._spans.popleft()
+            self._totals[phase] += start.elapsed_time(end) / 1000
+        return pb.RankWork(**self._totals)
+
+    def _switch(self, phase: Phase | None) -> Phase | None:
+        before, now = self._phase, self._mark()
+        if before:
+            self._spans.append((before, self._since, now))
+        self._phase, self._since = phase, now
+        return before
+
+    def _mark(self) -> Any:
+        if self._device.type != "cuda":
+            return _HostMark()
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+class MeteredExchange(Exchange):
+    """Counts the time that the layers wait for a gather, whether for the network or for a slower rank."""
+
+    def __init__(self, store: dist.Store, shard: Shard, nccl: bool, meter: Meter) -> None:
+        super().__init__(store, shard, nccl)
+        self._meter = meter
+
+    def start_gather(self, own: Tensor) -> Callable[[], Tensor]:
+        self._meter.count("gathered_bytes", (self.shard.ranks - 1) * own.nbytes)
+        with self._meter.timing("exchange_s"):
+            finish = super().start_gather(own)
+        return self._meter.timing("exchange_s")(finish)

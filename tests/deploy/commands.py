@@ -1,0 +1,40 @@
+"""The `splitfill` command, run as a user or a container would."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+COMMAND = [sys.executable, "-m", "splitfill"]
+ROOT = Path(__file__).parents[2]
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def running(command, variables):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    del environment["GLOO_SOCKET_IFNAME"]  # a rank must find its own
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def is_healthy(address, service=""):
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=2)
+        except grpc.RpcError:
+            return False
+    return reply.status == health_pb2.HealthCheckResponse.SERVING
