@@ -1,0 +1,1 @@
+"""How a prompt's time to first token falls as a prefill group grows."""

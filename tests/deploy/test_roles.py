@@ -1,0 +1,140 @@
+"""`splitfill router`, `prefill` and `decode`: their flags, and how they find each other."""
+
+import os
+import socket
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from common.process import PeerLostError
+from prefill_worker import service as prefill_service
+from router import discovery
+from splitfill import StartupError
+from splitfill.cli import app
+from splitfill.settings import Assignment
+from tests.deploy.commands import COMMAND, is_healthy, running
+from tests.support import oracle
+from tests.support.clusters import Services, wait_until
+from tests.support.streams import SeededRequest, assert_same, joined
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    """Gives the assignment that the command would run with, or its complaint."""
+    started = []
+    monkeypatch.setattr(os, "execve", lambda _, command, __: started.append(Assignment.from_json(command[-1])))
+
+    def run(*arguments, **variables):
+        result = CliRunner().invoke(app, arguments, env={f"SPLITFILL_{k.upper()}": v for k, v in variables.items()})
+        return result.output if result.exit_code else started.pop()
+
+    return run
+
+
+def test_variables_stand_in_for_flags(invoke):
+    rank = invoke("prefill", "--cp=4", model="m", cp="2", rank="3", leader="group-0.groups", prefix_cache="false")
+    assert (rank.settings.model, rank.settings.cp, rank.settings.prefix_cache) == ("m", 4, False)
+    assert (rank.rank, rank.address) == (3, "group-0.groups:8003")
+    router = invoke("router", "m", prefill_workers="a, [::1]:7,/list", decode_workers="none", port="tcp://10.0.0.1:80")
+    assert (router.prefill_addresses, router.decode_addresses) == (("a:8003", "[::1]:7", "/list"), ())
+    assert router.settings.port == 8000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("prefill m --rank=2 --cp=2", "stay below --cp"),
+        ("prefill m --rank=1 --cp=2 --leader=a:b", "--leader: 'a:b' is no address"),
+        ("router m --decode-workers=http://a", "--decode-workers: 'http://a' is no address"),
+        ("router m --prefill-workers=a,", "--prefill-workers: '' is no address"),
+        ("decode m --cluster-host=0.0.0.0", "names no one address"),
+        ("decode m --cluster-host=192.0.2.1", "no interface has that address"),
+        ("decode m --health-port=0", "at least 1"),
+        ("decode m --cp=2", "No such option"),
+        ("serve m --ray-cpus=2", "Add --ray"),
+    ],
+)
+def test_flags_that_cannot_work(invoke, arguments, complaint):
+    assert complaint in invoke(*arguments.split())
+
+
+def test_routers_follow_a_name_as_workers_come_and_go(tiny, monkeypatch):
+    answers, look_up = {}, socket.getaddrinfo
+
+    def dns(host, *arguments, **named):
+        if host.endswith(".test") and not answers.get(host):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [found for each in answers.get(host, [host]) for found in look_up(each, *arguments, **named)]
+
+    def listed(cluster):
+        return {worker["address"].split(":")[0]: worker["problem"] for worker in cluster.workers("decode")}
+
+    monkeypatch.setattr(socket, "getaddrinfo", dns)
+    monkeypatch.setattr(discovery, "LOOKUP_S", 0.02)
+    with Services() as services:
+        prefill, port = services.address(), services.port()
+        replicas = [services.settings(tiny("llama")) for _ in range(2)]
+        for settings in replicas:
+            services.router(settings, [prefill], [f"decode.test:{port}"])
+            wait_until(lambda settings=settings: services.accepts(settings.port))
+        one, other = map(services.handle, replicas)
+        services.prefill(settings, prefill)
+        wait_until(lambda: "decode.test" in (text := one.http.get("/ready").text) and "cannot be looked up" in text)
+
+        request = SeededRequest(1, max_tokens=500)
+        stream = request.stream(one.client)
+        services.decode(settings, f"127.0.0.2:{port}")
+        ((second, _),) = services.decode(settings, f"127.0.0.3:{port}")
+        answers["decode.test"] = ["127.0.0.2"]
+        updates = [next(stream)]
+        answers["decode.test"] = ["127.0.0.3"]
+        alone = request.run(other.client)
+        assert_same(joined([*updates, *stream]), alone)
+        wait_until(lambda: listed(one) == listed(other) == {"127.0.0.3": None})
+        assert one.status()["worker_losses"] == 0  # the worker that left the list finished its stream
+
+        answers.clear()
+        assert_same(request.run(one.client), alone)  # DNS is down, and the worker is not
+        services.stop(second)
+        wait_until(lambda: list(listed(one)) == ["decode.test"])
+
+
+def test_a_group_turns_away_a_second_rank_1_and_refuses_other_flags(tiny):
+    with Services() as services:
+        settings, address = services.settings(tiny("llama"), cp=2), services.address()
+        group = services.prefill(settings, address)
+        services.wait_until_ready(group)
+        with pytest.raises(PeerLostError, match="already has a rank 1"):
+            services.wait_until_ready([services.start(prefill_service, Assignment(settings, address, 1))])
+        services.wait_until_ready(group)
+
+        leader = services.start(prefill_service, Assignment(settings, address := services.address()))
+        services.start(prefill_service, Assignment(replace(settings, prefix_cache=False), address, 1))
+        with pytest.raises(StartupError, match="--prefix-cache differs"):
+            services.wait_until_ready([leader])
+
+
+def test_ranks_start_in_any_order_and_a_leader_outlives_its_group(tiny):
+    with Services() as services, ExitStack() as stack:
+        settings, leader = services.settings(tiny("llama")), services.address()
+        probes = [services.address() for _ in range(2)]
+
+        def rank(number):
+            variables = {"SPLITFILL_RANK": str(number), "SPLITFILL_HEALTH_PORT": probes[number].split(":")[1]}
+            flags = "--cp=2", "--device=cpu", "--kv-tokens=2048", f"--cluster-port={leader.split(':')[1]}"
+            return stack.enter_context(running([*COMMAND, "prefill", settings.model, *flags], variables))
+
+        router = services.router(settings, [leader], [])
+        second, first = rank(1), rank(0)
+        wait_until(lambda: all(map(is_healthy, probes)), 120)
+        services.wait_until_ready(router)
+        cluster, prompt = services.handle(settings), oracle.random_prompt(90, 0)
+        oracle.assert_scores_match(cluster.client.score(prompt), cluster.model, prompt)
+
+        second.terminate()  # the group drains, and rank 0 then waits for a new one
+        assert second.wait(60) == 0
+        second = rank(1)
+        oracle.assert_scores_match(cluster.client.score(prompt), cluster.model, prompt)
+        assert cluster.workers("prefill")[0]["pids"] == [first.pid, second.pid]
