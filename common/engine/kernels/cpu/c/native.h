@@ -5,6 +5,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PARTS_OF(count, size) (((count) + (size) - 1) / (size))
+
+typedef void task_function(const void *arguments, long task);
+// Returns when every task from 0 to `count` has run. Neighbouring tasks tend to run on one thread, in order.
+void run_tasks(task_function *run, const void *arguments, long count);
 
 #ifdef __AVX512F__
 enum { LANES = 16 };
@@ -15,6 +20,10 @@ enum { LANES = 4 };
 #endif
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+
+// Packed weights are [outputs / PANEL][inputs / 2][PANEL] words, each the bfloat16 weights of two neighbouring
+// inputs. Outputs are padded to four panels, and inputs are a multiple of DEPTH.
+enum { PANEL = 16, DEPTH = 32 };
 
 // exp(x) for x <= 88, within two units of the last place. Unlike expf, it vectorises.
 INLINE float fast_exp(float x) {
