@@ -1,8 +1,10 @@
 """How the ranks of a prefill group see each other's KV: one layer at a time."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -26,22 +28,25 @@ class Exchange:
         self.shard, self._nccl = shard, nccl
         # Whether a gather can run beside the layers, and is therefore worth starting early.
         self.overlaps = nccl
+        self._tags = cycle(range(64))  # more than are ever in flight
         self._group: Any
         if nccl:
             self._group = dist.ProcessGroupNCCL(store, shard.rank, shard.ranks, dist.ProcessGroupNCCL.Options())
         else:
-            self._group = dist.ProcessGroupGloo(store, shard.rank, shard.ranks, _COLLECTIVE_TIMEOUT)
+            with _new_threads_never_preempt():
+                self._group = dist.ProcessGroupGloo(store, shard.rank, shard.ranks, _COLLECTIVE_TIMEOUT)
 
     def start_gather(self, own: Tensor) -> Callable[[], Tensor]:
         """Calling the result gives [ranks, *own.shape]. With NCCL the card waits for it, and the host does not."""
         sent = own if self._nccl else own.cpu()
         everyones = sent.new_empty((self.shard.ranks, *own.shape))
         with self._watching_peers():
-            work = self._group.allgather([list(everyones)], [sent])
+            works = [self._group.allgather([list(everyones)], [sent])] if self._nccl else self._swap(sent, everyones)
 
         def finish() -> Tensor:
             with self._watching_peers():
-                work.wait()
+                for work in works:
+                    work.wait()
             return everyones.to(own.device)
 
         return finish
@@ -49,12 +54,31 @@ class Exchange:
     def all_gather(self, own: Tensor) -> Tensor:
         return self.start_gather(own)()
 
+    def _swap(self, own: Tensor, everyones: Tensor) -> list[Any]:
+        """gloo's allgather copies twice on a thread of its own, which is several times slower on busy cores."""
+        rank, ranks, tag = self.shard.rank, self.shard.ranks, next(self._tags)
+        works = [self._group.recv([everyones[rank - step]], (rank - step) % ranks, tag) for step in range(1, ranks)]
+        works += [self._group.send([own], (rank + step) % ranks, tag) for step in range(1, ranks)]
+        everyones[rank] = own
+        return works
+
     @contextmanager
     def _watching_peers(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             raise PeerLostError(f"Rank {self.shard.rank} lost its group: {error}") from error
+
+
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """gloo's I/O thread would take the core from a sender that holds its lock, and spin until its time is up."""
+    with ExitStack() as restore:
+        with suppress(AttributeError, OSError):  # Linux only, and a sandbox may forbid it
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 class GatheredPages:
