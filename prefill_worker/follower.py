@@ -11,7 +11,7 @@ from common.engine.engine import Engine, ModelThread
 from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.pages import Shard
 from common.process import Lifecycle, PeerLostError
-from prefill_worker.meter import Meter
+from prefill_worker.meter import Meter, MeteredExchange
 from prefill_worker.plan import PlanCodec
 from prefill_worker.rank import Rank
 from prefill_worker.rendezvous import find_store, meet, terms
@@ -66,7 +66,8 @@ class Follower:
         while not (order := await anext(orders)).HasField("welcome"):
             pass
         shard, port = Shard(assignment.rank, assignment.settings.cp), order.welcome.store_port
-        exchange = await self._thread.call(lambda: meet(find_store(address, port), shard, self._engine, self._meter))
+        met = await self._thread.call(lambda: meet(find_store(address, port), shard, self._engine))
+        exchange = MeteredExchange(met, self._meter)
         runner = PrefillRunner(self._engine, exchange, assignment.settings.prefix_cache, self._meter)
         self._lifecycle.ready.set()
         async for order in orders:

@@ -14,7 +14,7 @@ from common.messages import Event, Identity, Outcome, first_difference
 from common.pages import PageAllocator, Shard
 from common.process import Lifecycle, PeerLostError
 from common.worker import Worker
-from prefill_worker.meter import Meter
+from prefill_worker.meter import Meter, MeteredExchange
 from prefill_worker.plan import Plan, PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.rank import Rank
@@ -66,7 +66,8 @@ class Leader(services.GroupServicer):
             store = open_store(self._assignment.address)
             for orders in self._orders.values():
                 orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
-            exchange = await self._thread.call(lambda: meet(store, Shard(0, self._ranks), engine, self._meter))
+            met = await self._thread.call(lambda: meet(store, Shard(0, self._ranks), engine))
+            exchange = MeteredExchange(met, self._meter)
         self._runner = PrefillRunner(engine, exchange, caching, self._meter)
         members = [self._identities[rank] for rank in range(self._ranks)]
         identity = engine.identity._replace(

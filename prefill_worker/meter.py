@@ -7,12 +7,10 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from common.engine.engine import Engine
 from common.engine.exchange import Exchange
-from common.pages import Shard
 from splitfill._internal import cluster_pb2 as pb
 
 Phase = Literal["compute_s", "exchange_s", "head_s", "shipping_s"]
@@ -76,12 +74,12 @@ class Meter:
 class MeteredExchange(Exchange):
     """Counts the time that the layers wait for a gather, whether for the network or for a slower rank."""
 
-    def __init__(self, store: dist.Store, shard: Shard, nccl: bool, meter: Meter) -> None:
-        super().__init__(store, shard, nccl)
-        self._meter = meter
+    def __init__(self, inner: Exchange, meter: Meter) -> None:
+        self.shard, self.overlaps = inner.shard, inner.overlaps
+        self._inner, self._meter = inner, meter
 
     def start_gather(self, own: Tensor) -> Callable[[], Tensor]:
         self._meter.count("gathered_bytes", (self.shard.ranks - 1) * own.nbytes)
         with self._meter.timing("exchange_s"):
-            finish = super().start_gather(own)
+            finish = self._inner.start_gather(own)
         return self._meter.timing("exchange_s")(finish)

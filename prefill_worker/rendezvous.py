@@ -13,7 +13,6 @@ from common.engine.engine import Engine
 from common.engine.exchange import Exchange
 from common.pages import Shard
 from common.process import PeerLostError
-from prefill_worker.meter import Meter, MeteredExchange
 from splitfill._addresses import family_of, split_address
 from splitfill.settings import Settings
 
@@ -31,42 +30,44 @@ def open_store(leader_address: str) -> dist.TCPStore:
     # Given only a port, torch would listen on every interface.
     listener = socket.create_server((host, 0), family=family_of(host))
     port = listener.getsockname()[1]
+    _use_interface_towards(host, port)
     return dist.TCPStore(
         host, port, is_master=True, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def find_store(leader_address: str, port: int) -> dist.TCPStore:
+    host, _ = split_address(leader_address)
     with _watching_peers():
-        return dist.TCPStore(split_address(leader_address)[0], port, timeout=_MEETING_TIMEOUT)
+        _use_interface_towards(host, port)
+        return dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT)
 
 
-def meet(store: dist.TCPStore, shard: Shard, engine: Engine, meter: Meter) -> Exchange:
+def meet(store: dist.Store, shard: Shard, engine: Engine) -> Exchange:
     """Blocks until every rank has come. NCCL needs a card for each rank; ranks that share one use gloo."""
-    # Left to themselves, both libraries may pick an interface that the other hosts cannot reach.
-    if interface := _interface_towards(store.host, store.port):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     with _watching_peers():
         store.set(f"card of {shard.rank}", engine.kernels.card_id)
         cards = {store.get(f"card of {rank}") for rank in range(shard.ranks)}
-        exchange = MeteredExchange(store, shard, len(cards - {b""}) == shard.ranks, meter)
+        exchange = Exchange(store, shard, nccl=len(cards - {b""}) == shard.ranks)
     if exchange.overlaps:  # NCCL connects at its first collective, which should not be a request's
         exchange.all_gather(engine.pool.rows.new_zeros(1))
     return exchange
 
 
-def _interface_towards(host: str, port: int) -> str | None:
+def _use_interface_towards(host: str, port: int) -> None:
+    """Left to themselves, gloo and NCCL may pick one that the other hosts cannot reach."""
     with socket.socket(family_of(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # chooses a route, and sends nothing
         own = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, addresses in interfaces if any(each.address == own for each in addresses)), None)
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
 @contextmanager
 def _watching_peers() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise PeerLostError(f"The group's ranks did not meet: {error}") from error

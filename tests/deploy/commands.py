@@ -21,10 +21,10 @@ def alive(process):
 
 
 @contextlib.contextmanager
-def running(command, variables):
+def running(command, variables, **streams):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
-    del environment["GLOO_SOCKET_IFNAME"]  # a rank must find its own
-    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
+    environment.pop("GLOO_SOCKET_IFNAME", None)  # a rank must find its own
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **streams) as process:
         try:
             yield process
         finally:

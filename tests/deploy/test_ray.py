@@ -13,6 +13,7 @@ import pytest
 
 from splitfill import InvalidRequestError, Sampling
 from splitfill._ray.connection import offline_variables
+from tests.deploy import manifests
 from tests.deploy.commands import COMMAND, ROOT, alive
 from tests.support import oracle
 from tests.support.clusters import Handle, Services, wait_until
@@ -23,19 +24,10 @@ FLAGS = "--port=0", "--grpc-port=0", "--kv-tokens=2048", "--served-model-name=ti
 
 
 @pytest.fixture
-def environment(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    return monkeypatch
-
-
-@pytest.fixture
-def two_nodes(environment, tmp_path_factory):
+def two_nodes(monkeypatch, tmp_path_factory):
     """A head with three CPUs, and a second node with two."""
     for name, value in offline_variables(tmp_path_factory.mktemp("home")).items():
-        environment.setenv(name, value)
+        monkeypatch.setenv(name, value)
     import ray  # it reads those variables now
     from ray.cluster_utils import Cluster
 
@@ -52,14 +44,14 @@ def two_nodes(environment, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, **streams):
-    command = [*COMMAND, "serve", model, *FLAGS, *flags]
+def serving(model, *flags, arguments=None, api_key=None, **streams):
+    command = [*COMMAND, *(arguments or ["serve", model]), *FLAGS, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **streams) as launcher:
         try:
             url, address = next(
                 filter(None, (re.search(r"at (\S+) and gRPC (\S+)", line) for line in launcher.stdout))
             ).groups()
-            with contextlib.closing(Handle(model, address, url)) as cluster:
+            with contextlib.closing(Handle(model, address, url, api_key)) as cluster:
                 yield launcher, cluster
                 workers = [psutil.Process(pid) for worker in cluster.status()["workers"] for pid in worker["pids"]]
             children = psutil.Process(launcher.pid).children(recursive=True)
@@ -124,7 +116,7 @@ def test_a_group_spans_two_nodes_and_a_stream_outlives_one_of_them(tiny, two_nod
 
 
 @pytest.mark.deploy
-def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny, environment):
+def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny):
     with serving(tiny("llama"), "--ray", "--cp=2", stderr=subprocess.PIPE) as (launcher, cluster):
         address = next(filter(None, (re.search(r"Started Ray at (\S+)\.", line) for line in launcher.stderr)))[1]
         processes = psutil.Process(launcher.pid).children(recursive=True)
@@ -150,9 +142,23 @@ def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny,
 
 
 @pytest.mark.deploy
-def test_a_worker_that_cannot_start_on_ray_says_why(tiny, environment):
+def test_a_worker_that_cannot_start_on_ray_says_why(tiny):
     refusal = splitfill("serve", tiny("llama"), *FLAGS, "--decode=0", "--dtype=float16", "--device=cpu", "--ray")
     assert refusal.returncode == 1 and "Error: --dtype is float16" in refusal.stderr
+
+
+@pytest.mark.deploy
+def test_the_kuberay_job_runs_with_the_variables_of_its_head(tiny, two_nodes, monkeypatch):
+    job, objects = manifests.kuberay()
+    (container,) = manifests.of_kind(objects, "Pod")[0]["spec"]["containers"]
+    variables = manifests.environment_of(manifests.Pod("head", {}, container, None), "", objects)
+    ours = {"SPLITFILL_MODEL": tiny("llama"), "SPLITFILL_DEVICE": "cpu", "SPLITFILL_HOST": "127.0.0.1"}
+    for name, value in (variables | ours | {"RAY_ADDRESS": two_nodes.address}).items():
+        monkeypatch.setenv(name, value)
+    arguments = job["spec"]["entrypoint"].removeprefix("splitfill ").split()
+    with serving(tiny("llama"), arguments=arguments, api_key=manifests.SECRET["api-key"]) as (_, cluster):
+        assert [len(worker["pids"]) for worker in cluster.status()["workers"]] == [2, 1]
+        oracle.assert_scores_match(cluster.client.score([3, 4, 5]), cluster.model, [3, 4, 5])
 
 
 def test_addresses_that_are_no_ray_cluster():

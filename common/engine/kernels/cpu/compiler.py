@@ -11,7 +11,16 @@ from functools import cache
 from pathlib import Path
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
-_FLAGS = ["-O3", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-pthread", "-shared", "-fPIC"]
+_FLAGS = [
+    "-O3",
+    "-march=native",
+    "-fopenmp-simd",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-pthread",
+    "-shared",
+    "-fPIC",
+]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
 _TIMEOUT_S = 60
