@@ -104,14 +104,13 @@ class GatheredPages:
         pages = kernels.to_device(np.array(list(renumbered), np.int64))
         self._settled, self._written = pages[: len(settled)], pages[len(settled) :]
         self._ahead = self._start(0, self._settled)
+        self._context = pool.rows.new_empty(len(pages), pool.page_slots, exchange.shard.ranks, pool.rows.shape[2])
 
     def layer(self, layer: int) -> Tensor:
-        """[slots, words], in position order within each page. Every rank must call it for every layer."""
+        """[slots, words], in position order within each page, until the next call. Every rank asks for every layer."""
         gathers = [self._ahead, self._start(layer, self._written)]
         self._ahead = self._start(layer + 1, self._settled)
-        _, page_slots, words = self._pool.paged(layer).shape
-        count, first = len(self._settled) + len(self._written), 0
-        pages = self._pool.rows.new_empty(count, page_slots, self._exchange.shard.ranks, words)
+        pages, first = self._context, 0
         for finish in filter(None, gathers):
             shares = finish()
             pages[first : (first := first + shares.shape[1])] = shares.permute(1, 2, 0, 3)
