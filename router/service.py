@@ -40,6 +40,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     model = ServedModel(
         settings.name, checkpoint.vocab_size, checkpoint.max_model_len, checkpoint.generation_config, vocabulary
     )
+    model = replace(model, denoises=checkpoint.denoising is not None)
     if settings.http:
         from router.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
 
@@ -47,7 +48,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     if settings.log_requests:
         logging.getLogger(Calls.__module__).setLevel(logging.INFO)
     guard = public_guard(settings)
-    fleet = Fleet(checkpoint.fingerprint(), [], settings.prefix_cache)
+    fleet = Fleet(checkpoint.fingerprint(), [], settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)

@@ -148,7 +148,12 @@ class DecodeWorker(Worker):
         page_tokens = world.random.choice([1, 3, 4, 16])
         tokens = world.pool_tokens + (world.traits.block_tokens or 0)
         super().__init__(world, address, Pool(-(-tokens // page_tokens), page_tokens), weights)
-        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested)
+        patience = world.random.choice([0, 0.9])
+
+        def awaits(unfilled):
+            return bool(unfilled) and world.random.random() < patience
+
+        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested, awaits)
         self.drawn = {}
 
     def execute(self, step):
@@ -157,7 +162,7 @@ class DecodeWorker(Worker):
                 self.pool.write(pages, position, value)
         self.pool.copy(step.copies)
         fragments, drawn, block = [], {}, self.world.traits.block_tokens
-        for job, choice, positions, log, pages in step.continuations:
+        for job, choice, positions, log, pages, _ in step.continuations:
             tokens = [self.drawn[job.lease, choice] if token == PENDING else token for token in log[: positions.stop]]
             values = self.pool.extend(pages, positions.start, tokens[positions.start :])
             count = 1 if block is None else self.world.random.choice([0, 0, block])

@@ -34,7 +34,7 @@ _SIGNATURES = {
     "rotate_and_store": "pppppplllllf",
     "summarise": "pppppppll",
     "top_ids": "ppplll",
-    "attend": "ppppppppllllllf",
+    "attend": "ppppppppllllllff",
 }
 _TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
 

@@ -17,7 +17,7 @@ typedef struct {
   float *out;
   const int64_t *pages, *first_keys, *key_stops;
   long column_count, group, row_stride, dim, to_values, slot_stride, page_tokens;
-  float scale;
+  float scale, cap;
 } problem;
 
 INLINE void score_strip(const problem *p, const columns *queries, const float *const *keys, columns *scores,
@@ -43,6 +43,14 @@ INLINE void value_strip(const columns *weights, const float *const *keys, long c
       for (int v = 0; v < vectors; v++) sums[i][v] += weights[key].vectors[v] * keys[key][offset + i];
   for (int i = 0; i < strip; i++)
     for (int v = 0; v < vectors; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
+}
+
+// Near zero the quotient cancels, and a soft cap would multiply that error, so a series stands in there.
+INLINE float fast_tanh(float x) {
+  const float square = x * x, fade = fast_exp(-2 * fabsf(x));
+  const float tail = 2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835));
+  const float series = 1 + square * (-1.0f / 3 + square * tail);
+  return square < 0.0625f ? x * series : copysignf((1 - fade) / (1 + fade), x);
 }
 
 // Zero where the true value is so small that products with it would be subnormal, and slow.
@@ -84,6 +92,9 @@ INLINE void attend_block(const problem *p, long first_column, const int vectors,
       keys[key] = p->keys + (p->pages[at / page_tokens] * page_tokens + at % page_tokens) * p->slot_stride;
     }
     for (int key = 0; key < count; key += strip) score_strip(p, query, keys + key, weights + key, vectors, strip);
+    for (int key = 0; p->cap && key < count; key++)
+#pragma omp simd
+      for (int c = 0; c < width; c++) weights[key].at[c] = p->cap * fast_tanh(weights[key].at[c] / p->cap);
     if (start < first[width - 1] || start + count > stop[0])
       for (int key = 0, at = start; key < count; key++, at++)
         for (int c = 0; c < width; c++)
@@ -127,14 +138,14 @@ static void attend_task(const void *arguments, long task) {
 // The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
 void attend(const float *queries, const float *kv, float *out, const int64_t *row_starts, const int64_t *first_keys,
             const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
-            long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale) {
+            long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale, float cap) {
   const long group = heads / kv_heads;
   long block_starts[sequences + 1];
   block_starts[0] = 0;
   for (long s = 0; s < sequences; s++)
     block_starts[s + 1] = block_starts[s] + PARTS_OF((row_starts[s + 1] - row_starts[s]) * group, MOST_COLUMNS);
   const problem whole = {queries, kv, out, pages, first_keys, key_stops, 0, group, heads * dim, dim, kv_heads * dim,
-                         slot_stride, page_tokens, scale};
+                         slot_stride, page_tokens, scale, cap};
   const batch all = {whole, row_starts, page_starts, block_starts, kv_heads};
   run_tasks(attend_task, &all, block_starts[sequences] * kv_heads);
 }
