@@ -48,13 +48,14 @@ class Gang(threading.Thread):
         group, backoff_s = ray.util.placement_group([self._bundle] * self._size, "PACK"), 0.0
         try:
             while not self.retiring.wait(backoff_s):
-                seats = [self._seat(group, rank) for rank in range(self._size)]
+                seats: list[Any] = []
                 try:
+                    seats += (self._seat(group, rank) for rank in range(self._size))
                     self._start(seats)
                     self._watch(seats)
-                except (_EndedError, RayError) as error:
+                except (_EndedError, RayError, ValueError) as error:
                     backoff_s = next_backoff_s(backoff_s, self.ready)
-                    if isinstance(error, _EndedError) and not self._has_served:
+                    if not (self._has_served or isinstance(error, RayError)):  # another node may do better
                         self.error = str(error)
                     if not self.retiring.is_set():
                         cause = str(error).strip().replace("\n", " ")

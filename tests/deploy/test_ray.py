@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import secrets
 import signal
 import subprocess
 import sys
@@ -116,7 +115,9 @@ def test_a_group_spans_two_nodes_and_a_stream_outlives_one_of_them(tiny, two_nod
 
 
 @pytest.mark.deploy
-def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny):
+def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")  # as for a user who has never run Ray
+    monkeypatch.setenv("HOME", str(tmp_path))
     with serving(tiny("llama"), "--ray", "--cp=2", stderr=subprocess.PIPE) as (launcher, cluster):
         address = next(filter(None, (re.search(r"Started Ray at (\S+)\.", line) for line in launcher.stderr)))[1]
         processes = psutil.Process(launcher.pid).children(recursive=True)
