@@ -1,5 +1,6 @@
 """A sweep's turns as tables and a plot."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -34,7 +35,10 @@ class Turn(NamedTuple):
 class Row(NamedTuple):
     """All the turns of one size and length."""
 
-    median: Turn
+    # The middle turn, or the slower of the middle two.
+    turn: Turn
+    rounds: int
+    median_s: float
     fastest_s: float
     slowest_s: float
     score_error: float
@@ -42,21 +46,23 @@ class Row(NamedTuple):
 
     @property
     def efficiency(self) -> float:
-        return self.speedup / self.median.ranks
+        return self.speedup / self.turn.ranks
 
 
 def summarize(turns: Iterable[Turn]) -> list[Row]:
     alike = defaultdict(list)
     for turn in sorted(turns, key=lambda turn: turn.first_token_s):
         alike[turn.tokens, turn.ranks].append(turn)
-    medians = {key: each[len(each) // 2] for key, each in alike.items()}
+    medians = {key: statistics.median(turn.first_token_s for turn in each) for key, each in alike.items()}
     return [
         Row(
+            each[len(each) // 2],
+            len(each),
             medians[tokens, ranks],
             each[0].first_token_s,
             each[-1].first_token_s,
             max(turn.score_error for turn in each),
-            medians[tokens, 1].first_token_s / medians[tokens, ranks].first_token_s,
+            medians[tokens, 1] / medians[tokens, ranks],
         )
         for (tokens, ranks), each in sorted(alike.items())
     ]
@@ -72,9 +78,9 @@ def print_table(header: str, rows: Iterable[Sequence[object]]) -> None:
 def print_tables(rows: Sequence[Row]) -> None:
     times, ranks, wire = [], [], []
     for row in rows:
-        turn = row.median
+        turn = row.turn
         size = turn.tokens, turn.ranks
-        seconds = f"{turn.first_token_s:.2f}", f"{row.fastest_s:.2f} to {row.slowest_s:.2f}"
+        seconds = row.rounds, f"{row.median_s:.2f}", f"{row.fastest_s:.2f} to {row.slowest_s:.2f}"
         times.append((*size, *seconds, f"{row.speedup:.2f}", f"{row.efficiency:.0%}", f"{row.score_error:.1g}"))
         for rank, work in enumerate(turn.work):
             phases = (f"{work[f'{phase}_s']:.3f}" for phase in PHASES)
@@ -85,7 +91,7 @@ def print_tables(rows: Sequence[Row]) -> None:
         wire.append(
             (*size, *(f"{each / MIB:.1f}" for each in (gathered, gathered - once, turn.total("shipped_bytes"))))
         )
-    print_table("Tokens, Ranks, First token (s), Range (s), Speed-up, Efficiency, Largest score error", times)
+    print_table("Tokens, Ranks, Rounds, First token (s), Range (s), Speed-up, Efficiency, Largest score error", times)
     print_table("Tokens, Ranks, Rank, Compute (s), Exchange (s), Head (s), Shipping (s), KV (MiB), Pool (MiB)", ranks)
     print_table("Tokens, Ranks, Gathered (MiB), Of that re-gathered (MiB), Shipped (MiB)", wire)
 
@@ -95,11 +101,11 @@ def draw(rows: Sequence[Row], path: Path) -> None:
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     latency, efficiency, split = figure.subplots(1, 3)
-    lengths = sorted({row.median.tokens for row in rows})
-    for ranks in sorted({row.median.ranks for row in rows}):
-        own = [row for row in rows if row.median.ranks == ranks]
-        tokens, label = [row.median.tokens for row in own], f"{ranks} rank{'s' * (ranks > 1)}"
-        latency.plot(tokens, [row.median.first_token_s for row in own], "o-", label=label)
+    lengths = sorted({row.turn.tokens for row in rows})
+    for ranks in sorted({row.turn.ranks for row in rows}):
+        own = [row for row in rows if row.turn.ranks == ranks]
+        tokens, label = [row.turn.tokens for row in own], f"{ranks} rank{'s' * (ranks > 1)}"
+        latency.plot(tokens, [row.median_s for row in own], "o-", label=label)
         latency.fill_between(tokens, [row.fastest_s for row in own], [row.slowest_s for row in own], alpha=0.2)
         efficiency.plot(tokens, [100 * row.efficiency for row in own], "o-", label=label)
     for axes, title, unit in ((latency, "Time to first token", "seconds"), (efficiency, "Efficiency", "% of linear")):
@@ -107,7 +113,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set(title=title, xlabel="prompt tokens", ylabel=unit, ylim=(0, 1.08 * axes.get_ylim()[1]))
         axes.legend()
-    longest = [row.median for row in rows if row.median.tokens == lengths[-1]]
+    longest = [row.turn for row in rows if row.turn.tokens == lengths[-1]]
     labels, below = [str(turn.ranks) for turn in longest], [0.0] * len(longest)
     for phase in PHASES:
         heights = [turn.total(f"{phase}_s") / turn.ranks for turn in longest]
