@@ -28,7 +28,8 @@ def offline_variables(home: Path) -> dict[str, str]:
     # Even with statistics off, a head asks the cloud metadata addresses where it is, unless it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     statistics = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
-    return {"HOME": str(home), **statistics, **_LOOPBACK}
+    # Ray's workers would otherwise yield to every other process of the machine, and so would our services.
+    return {"HOME": str(home), "RAY_worker_niceness": "0", **statistics, **_LOOPBACK}
 
 
 @contextmanager
