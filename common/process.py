@@ -80,6 +80,7 @@ async def _main(service: Service, assignment: Assignment, serves_before_ready: b
     async def beat() -> None:
         await lifecycle.ready.wait()
         logger.info("Ready.")
+        gc.set_threshold(10_000)  # the default collects several times for each request
         gc.freeze()  # a full collection would otherwise walk all of torch's objects, mid-step
         while True:
             tell(ready=True)

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from common import wire
+from common.engine.devices import chunk_tokens
 from common.engine.engine import Engine, ModelThread
 from common.jobs import Job
 from common.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
@@ -80,11 +81,9 @@ class Leader(services.GroupServicer):
             raise PeerLostError(f"The group has drained, since rank {stopped[0]} is stopping.")
 
     def _limits(self) -> StepLimits:
-        chunk_tokens, longest = self._assignment.settings.chunk_tokens, self._engine.max_model_len
-        if chunk_tokens is None:
-            chunk_tokens = self._engine.kernels.chunk_tokens * self._ranks
-        rows = chunk_tokens or longest
-        return StepLimits(rows, longest + 4 * rows if self._ranks > 1 else None, chunked=chunk_tokens > 0)
+        chunk, longest = chunk_tokens(self._assignment.settings, self._engine.kernels), self._engine.max_model_len
+        rows = chunk or longest
+        return StepLimits(rows, longest + 4 * rows if self._ranks > 1 else None, chunked=chunk > 0)
 
     def _congested(self, job: Job) -> bool:
         return any(job.destination in report.congested for report in self._reports)

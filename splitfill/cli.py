@@ -21,19 +21,17 @@ from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
 from splitfill.launcher import LOG_FORMAT, LocalCluster
 from splitfill.settings import RaySettings, RoleSettings, Settings, flags_of, variable_of
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Rich would take longer to lay out the help than all else does.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _Command = Callable[..., None]
-_SERVER = "Server"
 _Url = Annotated[
     str | None,
-    Option(help="http://HOST:PORT or grpc://HOST:PORT. Default: http://127.0.0.1:8000.", rich_help_panel=_SERVER),
+    Option(help="http://HOST:PORT or grpc://HOST:PORT. Default: http://127.0.0.1:8000."),
 ]
-_Model = Annotated[str | None, Option(help="Start a server for this hub name or folder.", rich_help_panel=_SERVER)]
-_ApiKey = Annotated[str | None, Option(help="The server's key.", envvar="SPLITFILL_API_KEY", rich_help_panel=_SERVER)]
-_TlsCa = Annotated[
-    str | None, Option(help="PEM certificate of an authority to trust for the server.", rich_help_panel=_SERVER)
-]
+_Model = Annotated[str | None, Option(help="Start a server for this hub name or folder.")]
+_ApiKey = Annotated[str | None, Option(help="The server's key.", envvar="SPLITFILL_API_KEY")]
+_TlsCa = Annotated[str | None, Option(help="PEM certificate of an authority to trust for the server.")]
 _ModelArgument = Annotated[
     str, Argument(metavar="MODEL", envvar=variable_of("model"), help="A name on the Hugging Face hub, or a folder.")
 ]
@@ -42,7 +40,6 @@ _MODEL_FLAGS = [
     for flag in fields(Settings)
     if flag.name in ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
 ]
-_CLUSTERS = "Across machines"
 _VARIABLES = "Each flag can also be a variable: --drain-timeout is SPLITFILL_DRAIN_TIMEOUT."
 
 
@@ -55,16 +52,14 @@ def main() -> None:
             del os.environ[name]
 
 
-def _takes_settings(
-    flags: list[Field[Any]], panel: str | None = None, variables: bool = True
-) -> Callable[[_Command], _Command]:
+def _takes_settings(flags: list[Field[Any]], variables: bool = True) -> Callable[[_Command], _Command]:
     """In place of its **flags, the command gets a flag for each of these settings."""
 
     def with_flags(command: _Command) -> _Command:
         *parameters, _ = inspect.signature(command).parameters.values()
         for flag in flags:
             variable = variable_of(flag.name) if variables else None
-            option = Option(help=flag.metadata["help"], envvar=variable, show_envvar=False, rich_help_panel=panel)
+            option = Option(help=flag.metadata["help"], envvar=variable, show_envvar=False)
             annotation = Annotated[flag.type, option]  # type: ignore[name-defined]
             keyword = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation))
@@ -119,7 +114,7 @@ def _launcher(model: str, ray: str | None, ray_cpus: float, **flags: Any) -> Loc
 @app.command(cls=_RayAddressIsOptional, epilog=_VARIABLES)
 @_takes_settings(flags_of("serve"))
 def serve(model: _ModelArgument, **flags: Any) -> None:
-    """Start a router, prefill groups and decode workers, on this machine or on Ray."""
+    """Start a whole cluster, on this machine or on Ray."""
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT.format(role="launcher"))
     try:
         with _plain_errors(), _launcher(model, **flags) as cluster:
@@ -131,7 +126,7 @@ def serve(model: _ModelArgument, **flags: Any) -> None:
 
 
 def _add_role(role: str, summary: str) -> None:
-    @app.command(role, help=summary, epilog=_VARIABLES, rich_help_panel=_CLUSTERS)
+    @app.command(role, help=summary, epilog=_VARIABLES)
     @_takes_settings(flags_of(role))
     def run(model: _ModelArgument, **flags: Any) -> None:
         from splitfill._commands.role import become
@@ -146,7 +141,7 @@ _add_role("prefill", "Run one rank of a prefill group.")
 _add_role("decode", "Run one decode worker.")
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def scale(
     model: Annotated[str, Argument(metavar="MODEL", envvar=variable_of("model"), help="Its name in the APIs.")],
     prefill: Annotated[int | None, Option(min=1, help="Prefill groups.")] = None,
@@ -162,7 +157,7 @@ def scale(
 
 
 @app.command()
-@_takes_settings(_MODEL_FLAGS, panel="With --model", variables=False)
+@_takes_settings(_MODEL_FLAGS, variables=False)
 def score(
     text: Annotated[str | None, Argument(metavar="TEXT", help="Default: --input, or standard input.")] = None,
     path: Annotated[Path | None, Option("--input", "-i", help="JSON Lines or plain text.")] = None,
@@ -185,7 +180,7 @@ def score(
     tls_ca: _TlsCa = None,
     **flags: Any,
 ) -> None:
-    """Score a text, a file or standard input: in colour in a terminal, and otherwise as JSON Lines."""
+    """Score a text, a file or standard input. A terminal gets colours, and anything else JSON Lines."""
     from splitfill._commands.connection import connected
     from splitfill._commands.score import Source, run
     from splitfill._commands.scoring import Options
@@ -199,7 +194,7 @@ def score(
 
 
 @app.command()
-@_takes_settings(_MODEL_FLAGS, panel="With --model", variables=False)
+@_takes_settings(_MODEL_FLAGS, variables=False)
 def generate(
     prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,

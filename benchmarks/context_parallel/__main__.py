@@ -19,7 +19,7 @@ from splitfill import Sampling, ScoreOptions, Settings, SplitfillError
 
 # In float32, and in the 16-bit types of a card, which differ only if the promise of the same bits is broken.
 TOLERANCE = 1e-3
-_CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
+_CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--lengths", type=int, nargs="+", default=[1024, 2048, 4096], help="prompt lengths in tokens")
     add("--rounds", type=int, default=3, help="each starts every group size anew, so that sizes alternate")
     add("--cores", type=int, default=1, help="for each rank")
-    add("--chunk-tokens", type=int, help="for each rank and step; default: 512, or 8192 on cards")
+    add("--chunk-tokens", type=int, help="for each rank and step; default: 1024, or 8192 on cards")
     add("--decode", action="store_true", help="ship the KV to a decode worker, which sends the first token")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS")

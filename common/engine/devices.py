@@ -85,6 +85,13 @@ def canvas_bytes(kernels: Kernels, canvas_length: int, hidden_size: int) -> int:
     return (activations + MOST_ROWS * canvas_length * hidden_size) * kernels.dtype.itemsize
 
 
+def chunk_tokens(settings: Settings, kernels: Kernels) -> int:
+    """Of a prefill step, over all ranks; 0 is no chunking."""
+    if settings.chunk_tokens is not None:
+        return settings.chunk_tokens
+    return kernels.chunk_tokens if settings.cp == 1 else kernels.rank_chunk_tokens * settings.cp
+
+
 def step_bytes(settings: Settings, kernels: Kernels, decodes: bool, row_bytes: int, max_model_len: int) -> int:
     """What a step on a card needs beside weights and pool. `row_bytes` is a token's KV in one layer."""
     activation_bytes = _ACTIVATION_COPIES * kernels.widest_output * kernels.dtype.itemsize
@@ -93,8 +100,7 @@ def step_bytes(settings: Settings, kernels: Kernels, decodes: bool, row_bytes: i
     fixed_bytes = kernels.head_budget_bytes + stranded_bytes + kernels.scratch_bytes + PIECE_BYTES
     if decodes:
         return fixed_bytes + MOST_ROWS * activation_bytes + HELD_BYTES
-    chunk_tokens = kernels.chunk_tokens * settings.cp if settings.chunk_tokens is None else settings.chunk_tokens
-    rows = chunk_tokens or max_model_len
+    rows = chunk_tokens(settings, kernels) or max_model_len
     gathered_bytes = _GATHERED_COPIES * (max_model_len + 4 * rows) * row_bytes if settings.cp > 1 else 0
     return fixed_bytes + rows // settings.cp * activation_bytes + gathered_bytes
 

@@ -80,6 +80,8 @@ class PeerMemory(ABC):
 class Kernels:
     page_slots = 16
     chunk_tokens = 512
+    # For each rank of a group. Every step gathers the earlier steps' KV again, so a group takes fewer, larger ones.
+    rank_chunk_tokens = 1024
     # All that the head holds at once: a tile of logits and the scratch to reduce it.
     head_budget_bytes = 42 << 20
     # All that selecting keys holds at once.

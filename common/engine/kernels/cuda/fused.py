@@ -18,7 +18,7 @@ from common.engine.kernels.plain import Attention, Experts, Gate, Kernels, Linea
 
 class TritonKernels(Kernels):
     page_slots = 64
-    chunk_tokens = 8192
+    chunk_tokens = rank_chunk_tokens = 8192
     head_budget_bytes = 1 << 30
     selection_bytes = 128 << 20
     largest_head_dim = 512
