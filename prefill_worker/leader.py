@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 
 from common import wire
-from common.engine.devices import chunk_tokens
 from common.engine.engine import Engine, ModelThread
+from common.engine.memory import chunk_tokens
 from common.jobs import Job
 from common.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
 from common.messages import Event, Identity, Outcome, first_difference

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from common.jobs import PROMPT
 from common.records import Records, bare
+from router.output_text import OutputText
 from router.request import Request
-from router.text import OutputText
 from splitfill.results import Usage
 
 

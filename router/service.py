@@ -21,8 +21,8 @@ from router.discovery import Discovery
 from router.dispatch import Dispatcher
 from router.grpc_api import SERVICE_NAME, public_server
 from router.placement import Fleet
-from router.text import Vocabulary
 from router.validation import ServedModel
+from router.vocabulary import Vocabulary
 from splitfill._addresses import join_address
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from splitfill.errors import SplitfillError, StartupError, UnavailableError

@@ -11,7 +11,8 @@ import numpy as np
 
 from common.jobs import Job, Lease, Sampling, Scoring
 from common.records import Columns, Tokens
-from router.text import OutputText, Vocabulary
+from router.output_text import OutputText
+from router.vocabulary import Vocabulary
 from splitfill.errors import InvalidRequestError
 from splitfill.v1 import inference_pb2 as pb
 

@@ -13,19 +13,12 @@ from torch import Tensor
 from common.checkpoint import Checkpoint
 from common.engine.batch import SequenceRows, bidirectional
 from common.engine.denoiser import Denoiser
-from common.engine.devices import (
-    canvas_bytes,
-    card_pool_slots,
-    claim_share,
-    cpu_pool_slots,
-    open_device,
-    step_bytes,
-    unused_bytes,
-)
+from common.engine.devices import open_device
 from common.engine.exchange import Exchange
 from common.engine.graphs import DecodeGraphs
 from common.engine.head import Head
 from common.engine.kernels.plain import Kernels
+from common.engine.memory import canvas_bytes, card_pool_slots, claim_share, cpu_pool_slots, step_bytes, unused_bytes
 from common.engine.models import DiffusionModel, Model, load_model
 from common.engine.pool import KvPool, row_words
 from common.engine.staging import StagingBuffer

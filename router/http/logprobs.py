@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from router.output_text import Trimmed
 from router.reading import Span
-from router.text import Trimmed, Vocabulary
+from router.vocabulary import Vocabulary
 
 # JSON has no minus infinity.
 LOWEST_LOGPROB = -9999.0

@@ -3,8 +3,8 @@
 from router.http.bodies import Body, Ids
 from router.http.chat import Conversation
 from router.http.dialect import check_model
-from router.text import Vocabulary
 from router.validation import ServedModel, checked_ids, within
+from router.vocabulary import Vocabulary
 from splitfill.errors import InvalidRequestError
 
 # Characters or tokens. It is far above any context, since clients tokenize a text to learn how to cut it.

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from common.engine.cards import seat_of
-from common.engine.devices import card_pool_slots, step_bytes
 from common.engine.kernels.plain import Kernels
+from common.engine.memory import card_pool_slots, step_bytes
 from common.engine.staging import HELD_BYTES
 from splitfill import Settings
 from splitfill.errors import StartupError

@@ -3,7 +3,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.text import OutputText, Vocabulary
+from router.output_text import OutputText
+from router.vocabulary import Vocabulary
 from splitfill import StartupError
 from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.records import Columns
+from router.output_text import OutputText
 from router.reading import Reader, Span
 from router.request import Request
-from router.text import OutputText
 from tests.simulation import model
 
 LONGEST = 48
