@@ -180,7 +180,7 @@ def test_a_prompt_at_the_context_limit(cluster):
         ([[1]], {"logit_bias": {VOCAB_SIZE: 1}}, {}, "logit_bias has token id"),
         ([[1]], {}, {"top_k": VOCAB_SIZE + 1}, f"between 0 and {VOCAB_SIZE}"),
         ([[1]], {}, {"named_ids": [VOCAB_SIZE]}, "named ids has token id"),
-        ([[1, 2]], {}, {"named_ids_by_position": [[1]]}, "1 lists, but 2 positions"),
+        ([[1, 2]], {}, {"named_ids_by_position": [[1]]}, "1 lists of named ids, but 2 positions"),
         ([[1, 2]], {}, {"start": 3}, "start of its scores is 3"),
         ([[1]], {}, {"mode": "sampled"}, "not sampled"),
         ([[1]], {}, {"temperature": 2}, "mode to tempered"),
