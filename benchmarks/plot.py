@@ -21,7 +21,7 @@ PANELS = {
 
 if __name__ == "__main__":
     results = json.loads(Path(sys.argv[1]).read_text())
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure = Figure(figsize=(13, 4.4), layout="constrained")
     for axes, (name, better) in zip(figure.subplots(2, 3).flat, PANELS.items(), strict=True):
         turns = results.get(name, {})
         colours = ["#1f6feb" if target == "splitfill" else "#b0b7c0" for target in turns]

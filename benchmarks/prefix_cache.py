@@ -11,6 +11,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ from prefill_worker.runner import PrefillRunner
 from prefill_worker.scheduler import PrefillScheduler
 from splitfill.settings import Assignment, Settings
 
+_POOL_TOKENS = 8192
+
 
 def seconds(target: Target, prompts: Sequence[Prompt], top_k: int = 1) -> float:
     start = time.perf_counter()
@@ -37,7 +40,11 @@ def seconds(target: Target, prompts: Sequence[Prompt], top_k: int = 1) -> float:
 
 def savings(model: str, turns: int) -> None:
     unused: dict = defaultdict(lambda: defaultdict(list))
-    with fresh_splitfill(model, unused) as on, fresh_splitfill(model, unused, prefix_cache=False) as off:
+    start = partial(fresh_splitfill, model, unused, kv_tokens=_POOL_TOKENS)
+    with start() as on, start(prefix_cache=False) as off:
+        # As in a server that has run for a while, the cache is full, and no page of the pool is new to the process.
+        for target in (on, off):
+            target.score([prompt_source(12, number)(512) for number in range(_POOL_TOKENS // 512)], 1)
         for number, (order, batched) in enumerate((o, b) for b in (False, True) for o in ("in order", "shuffled")):
             pairs = []
             for turn in range(turns):
