@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import queue
 import shutil
 
 import grpc
@@ -93,10 +94,17 @@ def test_the_ports_between_services_want_a_certificate_and_the_secret(guarded, p
             ca, *pair = (files.enter_context(open(pem[name], "rb")).read() for name in ("ca", *pair))
         options = [("grpc.ssl_target_name_override", security.CLUSTER_NAME)]
         with grpc.secure_channel(address, grpc.ssl_channel_credentials(ca, *pair), options) as channel:
-            stream = call(channel)(iter([]), timeout=30, metadata=[("authorization", f"Bearer {secret}")])
-            with contextlib.suppress(grpc.RpcError):
-                list(stream)
-            return stream.code()
+            commands = queue.SimpleQueue()  # it stays open, as a service's stream does
+            stream = call(channel)(
+                iter(commands.get, None), timeout=30, metadata=[("authorization", f"Bearer {secret}")]
+            )
+            try:
+                return next(stream)
+            except grpc.RpcError as error:
+                return error.code()
+            finally:
+                stream.cancel()
+                commands.put(None)
 
     prefill, decode = (guarded.workers(role)[0]["address"] for role in ("prefill", "decode"))
     attach, pair = lambda channel: WorkerStub(channel).Attach, ("splitfill key", "splitfill cert")
@@ -105,7 +113,8 @@ def test_the_ports_between_services_want_a_certificate_and_the_secret(guarded, p
         assert outcome(call, address, *pair) == grpc.StatusCode.UNAUTHENTICATED
         assert outcome(call, address, *pair, secret=KEY) == grpc.StatusCode.UNAUTHENTICATED
         assert outcome(call, address, secret=guarded.secret) == grpc.StatusCode.UNAVAILABLE
-    assert outcome(attach, decode, *pair, secret=guarded.secret) == grpc.StatusCode.OK
+    report = outcome(attach, decode, *pair, secret=guarded.secret)
+    assert report.identity.pids == guarded.workers("decode")[0]["pids"]
 
 
 def test_secrets_are_on_no_command_line(guarded):
