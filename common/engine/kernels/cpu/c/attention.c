@@ -1,15 +1,18 @@
-// Paged attention that reads keys and values in place in the pool.
+// Paged attention for several queries of a sequence.
 //
-// A vector's lanes are columns, each one query head of one row. So keys and values need no packing,
-// the softmax needs no shuffles, and a column's bits do not depend on what shares its vector.
+// A vector's lanes are columns, each one query head of one row. So the softmax needs no shuffles, and a column's bits
+// do not depend on what shares its vector. Scores are scaled to be powers of two, which are cheaper than powers of e.
 #include "native.h"
 
 enum { MOST_VECTORS = 3, MOST_COLUMNS = MOST_VECTORS * LANES, KEY_BLOCK = 64 };
-enum { WIDEST_STRIP = 8, STRIP = LANES == 16 ? 8 : 4 };
+enum { STRIP = LANES == 16 ? 8 : 4, MOST_BANDS = 8, TASKS_PER_THREAD = 6 };
 typedef union __attribute__((aligned(4 * LANES))) {
   floats vectors[MOST_VECTORS];
   float at[MOST_COLUMNS];
 } columns;
+
+// A vector's worth of each of a block's keys, or of its values. In the pool they would collide in the cache.
+typedef floats tile[KEY_BLOCK] __attribute__((aligned(64)));
 
 // One sequence and one KV head. Pointers start at that sequence's first row and at that head.
 typedef struct {
@@ -20,108 +23,215 @@ typedef struct {
   float scale, cap;
 } problem;
 
-INLINE void score_strip(const problem *p, const columns *queries, const float *const *keys, columns *scores,
-                        const int vectors, const int strip) {
-  floats sums[WIDEST_STRIP][MOST_VECTORS] = {0};
-  for (long i = 0; i < p->dim; i++)
-    for (int key = 0; key < strip; key++)
-      for (int v = 0; v < vectors; v++) sums[key][v] += queries[i].vectors[v] * keys[key][i];
-  for (int key = 0; key < strip; key++) {
-    for (int v = 0; v < vectors; v++) scores[key].vectors[v] = sums[key][v];
-    for (long i = 0; i < p->dim; i += 16) {
-      __builtin_prefetch(keys[key + 2 * strip] + i);
-      __builtin_prefetch(keys[key] + p->to_values + i, 0, 2);
-    }
-  }
+// The columns that are computed together, with their softmax so far.
+typedef struct {
+  columns peak, total, *query, *result;
+  int first[MOST_COLUMNS], stop[MOST_COLUMNS], used;
+  long address[MOST_COLUMNS];
+} band;
+
+// The keys from `start` on. While they are in use, those of the next block are fetched.
+typedef struct {
+  tile *keys, *values;
+  const float *next[KEY_BLOCK];
+  int start, fetched;
+} block;
+
+// 2^x for x <= 0, within two units of the last place. Zero where products with it would be subnormal, and slow.
+INLINE float power_of_two(float x) {
+  const word rounded = {x + 12582912.0f};  // 1.5 * 2^23
+  const float r = x - (rounded.value - 12582912.0f);
+  const float tail = (0.00132647273f * r + 0.00967151299f) * r + 0.0555073358f;
+  word power = {((tail * r + 0.240222424f) * r + 0.693147004f) * r + 1.0f};
+  power.bits += (uint32_t)rounded.bits << 23;
+  return x < -86.0f ? 0.0f : power.value;
 }
 
-INLINE void value_strip(const columns *weights, const float *const *keys, long count, long offset, const columns *fade,
-                        columns *result, const int vectors, const int strip) {
-  floats sums[WIDEST_STRIP][MOST_VECTORS] = {0};
-  for (long key = 0; key < count; key++)
-    for (int i = 0; i < strip; i++)
-      for (int v = 0; v < vectors; v++) sums[i][v] += weights[key].vectors[v] * keys[key][offset + i];
-  for (int i = 0; i < strip; i++)
+INLINE void fetch_ahead(const problem *p, block *b, int count) {
+  for (const int stop = MIN(KEY_BLOCK, b->fetched + count); b->fetched < stop; b->fetched++)
+    for (long i = 0; i < p->dim; i += 16) {
+      __builtin_prefetch(b->next[b->fetched] + i, 0, 2);
+      __builtin_prefetch(b->next[b->fetched] + p->to_values + i, 0, 2);
+    }
+}
+
+// In this and the next, vectors × STRIP sums stay in registers.
+INLINE void score_strip(const columns *query, const tile *keys, long first, long depth, columns *scores,
+                        const int vectors) {
+  floats sums[STRIP][MOST_VECTORS] = {0};
+  for (const tile *const stop = keys + depth; keys < stop; keys++)
+#pragma GCC unroll 4
+    for (int i = 0; i < LANES; i++, query++)
+      for (int key = 0; key < STRIP; key++)
+        for (int v = 0; v < vectors; v++) sums[key][v] += query->vectors[v] * ((const float *)(*keys + first + key))[i];
+#pragma GCC unroll 8
+  for (int key = 0; key < STRIP; key++)
+#pragma GCC unroll 3
+    for (int v = 0; v < vectors; v++) scores[first + key].vectors[v] = sums[key][v];
+}
+
+INLINE void value_strip(const columns *weights, const float *values, long count, const columns *fade, columns *result,
+                        const int vectors) {
+  floats sums[STRIP][MOST_VECTORS] = {0};
+#pragma GCC unroll 4
+  for (const columns *const stop = weights + count; weights < stop; weights++, values += LANES)
+    for (int i = 0; i < STRIP; i++)
+      for (int v = 0; v < vectors; v++) sums[i][v] += weights->vectors[v] * values[i];
+#pragma GCC unroll 8
+  for (int i = 0; i < STRIP; i++)
+#pragma GCC unroll 3
     for (int v = 0; v < vectors; v++) result[i].vectors[v] = result[i].vectors[v] * fade->vectors[v] + sums[i][v];
 }
 
-// Turns a block's scores into weights, and gives the factor by which earlier sums fade.
-INLINE void soften(columns *weights, long count, columns *peak, columns *total, columns *fade, const int width) {
-  const columns before = *peak;
+// Turns scores into weights, and gives the factor by which earlier sums fade.
+INLINE void soften(band *q, columns *restrict weights, long count, columns *fade, const int width) {
+  columns peak = q->peak, total = {0};
   for (columns *w = weights; w < weights + count; w++)
 #pragma omp simd
-    for (int c = 0; c < width; c++) peak->at[c] = w->at[c] > peak->at[c] ? w->at[c] : peak->at[c];
-#pragma omp simd
-  for (int c = 0; c < width; c++) total->at[c] *= fade->at[c] = weight_of(before.at[c] - peak->at[c]);
+    for (int c = 0; c < width; c++) peak.at[c] = w->at[c] > peak.at[c] ? w->at[c] : peak.at[c];
   for (columns *w = weights; w < weights + count; w++)
 #pragma omp simd
-    for (int c = 0; c < width; c++) total->at[c] += w->at[c] = weight_of(w->at[c] - peak->at[c]);
+    for (int c = 0; c < width; c++) total.at[c] += w->at[c] = power_of_two(w->at[c] - peak.at[c]);
+#pragma omp simd
+  for (int c = 0; c < width; c++) {
+    fade->at[c] = power_of_two(q->peak.at[c] - peak.at[c]);
+    q->total.at[c] = q->total.at[c] * fade->at[c] + total.at[c], q->peak.at[c] = peak.at[c];
+  }
 }
 
-// vectors × strip sums stay in registers.
-INLINE void attend_block(const problem *p, long first_column, const int vectors, const int strip) {
-  const int width = vectors * LANES, used = MIN(width, p->column_count - first_column);
-  columns query[p->dim], result[p->dim], weights[KEY_BLOCK], peak = {0}, total = {0}, fade;
-  int first[MOST_COLUMNS], stop[MOST_COLUMNS];
-  long address[MOST_COLUMNS];
-  for (long i = 0; i < p->dim; i++)
-    for (int v = 0; v < vectors; v++) query[i].vectors[v] = result[i].vectors[v] = (floats){0};
-  for (int c = 0; c < width; c++) {
-    const long column = first_column + MIN(c, used - 1), row = column / p->group;
-    address[c] = row * p->row_stride + column % p->group * p->dim;
-    first[c] = p->first_keys[row], stop[c] = p->key_stops[row], peak.at[c] = -1e30f;
-    for (long i = 0; c < used && i < p->dim; i++) query[i].at[c] = p->queries[address[c] + i] * p->scale;
+INLINE void absorb(const problem *p, band *q, block *b, const int vectors) {
+  const int width = vectors * LANES, depth = PARTS_OF(p->dim, LANES);
+  const int first = q->first[0] > b->start ? (q->first[0] - b->start) / STRIP * STRIP : 0;
+  const int stop = MIN(KEY_BLOCK, q->stop[width - 1] - b->start);
+  if (first >= stop) return;
+  columns weights[KEY_BLOCK], fade;
+  for (int key = first; key < stop; key += STRIP) {
+    fetch_ahead(p, b, STRIP / 2);
+    score_strip(q->query, b->keys, key, depth, weights, vectors);
   }
-  const int end = stop[width - 1], page_tokens = p->page_tokens;
-  for (int start = first[0], count; start < end; start += count) {
-    count = MIN(KEY_BLOCK - start % KEY_BLOCK, end - start);
-    const float *keys[KEY_BLOCK + 2 * WIDEST_STRIP];
-    for (int key = 0; key < KEY_BLOCK + 2 * strip; key++) {
-      const unsigned at = MIN(start + key, end - 1);
-      keys[key] = p->keys + (p->pages[at / page_tokens] * page_tokens + at % page_tokens) * p->slot_stride;
-    }
-    for (int key = 0; key < count; key += strip) score_strip(p, query, keys + key, weights + key, vectors, strip);
-    for (int key = 0; p->cap && key < count; key++)
+  for (int key = first; p->cap && key < stop; key++)
 #pragma omp simd
-      for (int c = 0; c < width; c++) weights[key].at[c] = p->cap * fast_tanh(weights[key].at[c] / p->cap);
-    if (start < first[width - 1] || start + count > stop[0])
-      for (int key = 0, at = start; key < count; key++, at++)
-        for (int c = 0; c < width; c++)
-          weights[key].at[c] = (at < first[c]) | (at >= stop[c]) ? -INFINITY : weights[key].at[c];
-    soften(weights, count, &peak, &total, &fade, width);
-    long i = 0;
-    for (; i + strip <= p->dim; i += strip)
-      value_strip(weights, keys, count, p->to_values + i, &fade, result + i, vectors, strip);
-    for (; i < p->dim; i++) value_strip(weights, keys, count, p->to_values + i, &fade, result + i, vectors, 1);
+    for (int c = 0; c < width; c++) weights[key].at[c] = p->cap * fast_tanh(weights[key].at[c] / p->cap);
+  if (b->start + first < q->first[width - 1] || b->start + stop > q->stop[0])
+    for (int key = first, at = b->start + first; key < stop; key++, at++)
+      for (int c = 0; c < width; c++)
+        weights[key].at[c] = (at < q->first[c]) | (at >= q->stop[c]) ? -INFINITY : weights[key].at[c];
+  soften(q, weights + first, stop - first, &fade, width);
+  for (long i = 0; i < p->dim; i += STRIP) {
+    fetch_ahead(p, b, STRIP / 2);
+    const float *values = (const float *)(b->values[i / LANES] + first) + i % LANES;
+    value_strip(weights + first, values, stop - first, &fade, q->result + i, vectors);
   }
-  for (long i = 0; i < p->dim; i++)
-    for (int v = 0; v < vectors; v++) result[i].vectors[v] /= total.vectors[v];
-  for (int c = 0; c < used; c++)
-    for (long i = 0; i < p->dim; i++) p->out[address[c] + i] = result[i].at[c];
+}
+
+// Positions outside `first` to `stop` stand for the nearest inside, since other slots may hold anything.
+static void locate(const problem *p, block *b, int start, int first, int stop) {
+  const int size = p->page_tokens, from = start < first ? first : MIN(start, stop - 1);
+  for (int key = 0, page = from / size, slot = from % size; key < KEY_BLOCK; key++) {
+    b->next[key] = p->keys + (p->pages[page] * size + slot) * p->slot_stride;
+    if (start + key >= first && start + key + 1 < stop && ++slot == size) page++, slot = 0;
+  }
+  b->fetched = 0;
+}
+
+// Zeros stand for what lies past `count`.
+INLINE floats load(const float *from, long count) {
+  if (count >= LANES) return *(const floats *)from;
+  floats part = {0};
+  memcpy(&part, from, 4 * count);
+  return part;
+}
+
+static void pack(const block *b, long offset, long dim, tile *tiles) {
+  for (long from = 0; from < dim; from += LANES)
+    for (int key = 0; key < KEY_BLOCK; key++) tiles[from / LANES][key] = load(b->next[key] + offset + from, dim - from);
+}
+
+// By perfect shuffles, which compilers vectorise.
+INLINE void transpose(floats square[LANES]) {
+  enum { HALF = LANES * LANES / 2 };
+  float from[2 * HALF];
+  for (int pass = 1; pass < LANES; pass *= 2) {
+    memcpy(from, square, sizeof from);
+    for (int i = 0; i < HALF; i++) ((float *)square)[2 * i] = from[i], ((float *)square)[2 * i + 1] = from[HALF + i];
+  }
+}
+
+static void begin(const problem *p, band *q, long first_column) {
+  q->used = MIN(MOST_COLUMNS, p->column_count - first_column);
+  for (long c = 0, row = first_column / p->group, head = first_column % p->group; c < MOST_COLUMNS; c++) {
+    q->address[c] = row * p->row_stride + head * p->dim;
+    q->first[c] = p->first_keys[row], q->stop[c] = p->key_stops[row], q->peak.at[c] = -1e30f, q->total.at[c] = 0;
+    if (c + 1 < q->used && ++head == p->group) row++, head = 0;
+  }
+  for (int v = 0; v * LANES < q->used; v++)
+    for (long from = 0; from < p->dim; from += LANES) {
+      floats square[LANES];
+      for (int c = 0; c < LANES; c++)
+        square[c] = load(p->queries + q->address[v * LANES + c] + from, p->dim - from);
+      transpose(square);
+      for (int i = 0; i < LANES; i++)
+        q->query[from + i].vectors[v] = square[i] * p->scale, q->result[from + i].vectors[v] = (floats){0};
+    }
+}
+
+static void finish(const problem *p, const band *q) {
+  for (int v = 0; v * LANES < q->used; v++)
+    for (long from = 0; from < p->dim; from += LANES) {
+      floats square[LANES];
+      for (int i = 0; i < LANES; i++) square[i] = q->result[from + i].vectors[v] / q->total.vectors[v];
+      transpose(square);
+      for (int c = 0; c < MIN(LANES, q->used - v * LANES); c++) {
+        float *to = p->out + q->address[v * LANES + c] + from;
+        if (from + LANES <= p->dim) *(floats *)to = square[c];
+        else memcpy(to, square + c, 4 * (p->dim - from));
+      }
+    }
+}
+
+// Several bands share the cost of packing each block.
+static void attend_bands(const problem *p, long first_column, long count) {
+  const long depth = PARTS_OF(p->dim, LANES);
+  columns components[count][2][depth * LANES];
+  tile keys[depth], values[depth];
+  band bands[count];
+  for (long n = 0; n < count; n++) {
+    bands[n].query = components[n][0], bands[n].result = components[n][1];
+    begin(p, bands + n, first_column + n * MOST_COLUMNS);
+  }
+  const int first = bands[0].first[0], stop = bands[count - 1].stop[MOST_COLUMNS - 1];
+  block b = {keys, values, .start = first - first % KEY_BLOCK};
+  for (locate(p, &b, b.start, first, stop); b.start < stop; b.start += KEY_BLOCK) {
+    pack(&b, 0, p->dim, keys), pack(&b, p->to_values, p->dim, values);
+    locate(p, &b, b.start + KEY_BLOCK, first, stop);
+    for (band *q = bands; q < bands + count; q++)
+      if (q->used <= LANES) absorb(p, q, &b, 1);
+      else if (q->used <= 2 * LANES) absorb(p, q, &b, 2);
+      else absorb(p, q, &b, MOST_VECTORS);
+  }
+  for (long n = 0; n < count; n++) finish(p, bands + n);
 }
 
 typedef struct {
   problem whole;  // as if all rows were one sequence
   const int64_t *row_starts, *page_starts;
-  const long *block_starts;
-  long kv_heads;
+  const long *part_starts;
+  long kv_heads, part_columns;
 } batch;
 
-// A task is a block of columns of one sequence and one KV head. Those of a head follow each other.
+// A task is a part of the columns of one sequence and one KV head. Those of a head follow each other.
 static void attend_task(const void *arguments, long task) {
   const batch *b = arguments;
   long s = 0;
-  while (b->block_starts[s + 1] * b->kv_heads <= task) s++;
-  task -= b->block_starts[s] * b->kv_heads;
-  const long blocks = b->block_starts[s + 1] - b->block_starts[s], head = task / blocks, row = b->row_starts[s];
-  const long first_column = (blocks - 1 - task % blocks) * MOST_COLUMNS;  // the longest first
+  while (b->part_starts[s + 1] * b->kv_heads <= task) s++;
+  task -= b->part_starts[s] * b->kv_heads;
+  const long parts = b->part_starts[s + 1] - b->part_starts[s], head = task / parts, row = b->row_starts[s];
+  const long first_column = (parts - 1 - task % parts) * b->part_columns;  // the longest first
   problem p = b->whole;
   const long at = row * p.row_stride + head * p.group * p.dim;
   p.queries += at, p.out += at, p.keys += head * p.dim, p.pages += b->page_starts[s];
   p.first_keys += row, p.key_stops += row, p.column_count = (b->row_starts[s + 1] - row) * p.group;
-  if (p.column_count - first_column <= LANES) attend_block(&p, first_column, 1, WIDEST_STRIP);
-  else if (p.column_count - first_column <= 2 * LANES) attend_block(&p, first_column, 2, STRIP);
-  else attend_block(&p, first_column, MOST_VECTORS, STRIP);
+  attend_bands(&p, first_column, PARTS_OF(MIN(b->part_columns, p.column_count - first_column), MOST_COLUMNS));
 }
 
 // The arguments are a Visibility's. Sequence s has the pages from pages[page_starts[s]] on.
@@ -132,13 +242,14 @@ void attend(const float *queries, const float *kv, float *out, const int64_t *ro
                                                             sequences, page_tokens, heads, kv_heads, dim, slot_stride,
                                                             scale, cap))
     return;
-  const long group = heads / kv_heads;
-  long block_starts[sequences + 1];
-  block_starts[0] = 0;
+  const long group = heads / kv_heads, bands = row_starts[sequences] * heads / MOST_COLUMNS;
+  const long part_columns = MIN(MOST_BANDS, 1 + bands / (TASKS_PER_THREAD * thread_count())) * MOST_COLUMNS;
+  long part_starts[sequences + 1];
+  part_starts[0] = 0;
   for (long s = 0; s < sequences; s++)
-    block_starts[s + 1] = block_starts[s] + PARTS_OF((row_starts[s + 1] - row_starts[s]) * group, MOST_COLUMNS);
+    part_starts[s + 1] = part_starts[s] + PARTS_OF((row_starts[s + 1] - row_starts[s]) * group, part_columns);
   const problem whole = {queries, kv, out, pages, first_keys, key_stops, 0, group, heads * dim, dim, kv_heads * dim,
-                         slot_stride, page_tokens, scale, cap};
-  const batch all = {whole, row_starts, page_starts, block_starts, kv_heads};
-  run_tasks(attend_task, &all, block_starts[sequences] * kv_heads);
+                         slot_stride, page_tokens, scale * M_LOG2E, cap * M_LOG2E};
+  const batch all = {whole, row_starts, page_starts, part_starts, kv_heads, part_columns};
+  run_tasks(attend_task, &all, part_starts[sequences] * kv_heads);
 }

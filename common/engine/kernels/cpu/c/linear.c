@@ -53,17 +53,19 @@ static void few_rows_task(const void *arguments, long task) {
 INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows) {
   const long inputs = p->inputs;
   const float *x = p->x + row * inputs;
+  const uint32_t *weights = weights_of(p, column);
   floats sums[ROWS][VECTORS] = {0};
-  for (long first = 0; first < inputs; first += DEPTH)
+  for (const float *const end = x + inputs; x < end; x += DEPTH, weights += DEPTH / 2 * PANEL)
     // Even inputs, then odd ones: given both in one loop, compilers run out of registers.
 #pragma GCC unroll 2
     for (int odd = 0; odd < 2; odd++)
 #pragma GCC unroll 1
-      for (long k = first; k < first + DEPTH; k += 2, ahead += step) {
+      for (long k = 0; k < DEPTH; k += 2, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
         floats wide[VECTORS];
         for (int v = 0; v < VECTORS; v++) {
-          const words both = *(const words *)(weights_of(p, column + v * LANES) + k / 2 * PANEL);
+          const long panel = v * LANES / PANEL * (PANEL / 2 * inputs);
+          const words both = *(const words *)(weights + panel + v * LANES % PANEL + k * (PANEL / 2));
           wide[v] = (floats)(odd ? both & 0xFFFF0000 : both << 16);
         }
         for (int r = 0; r < rows; r++)

@@ -10,6 +10,7 @@
 typedef void task_function(const void *arguments, long task);
 // Returns when every task from 0 to `count` has run. Neighbouring tasks tend to run on one thread, in order.
 void run_tasks(task_function *run, const void *arguments, long count);
+long thread_count(void);
 
 int attend_one_each(const float *queries, const float *kv, float *out, const int64_t *first_keys,
                     const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,

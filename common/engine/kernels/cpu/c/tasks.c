@@ -70,6 +70,8 @@ void use_threads(long count) {
   pthread_attr_destroy(&attributes);
 }
 
+long thread_count(void) { return threads; }
+
 void run_tasks(task_function *run, const void *arguments, long count) {
   if (count < 2 || threads == 1 || pthread_mutex_trylock(&in_use)) {
     for (long task = 0; task < count; task++) run(arguments, task);
