@@ -30,11 +30,11 @@ typedef struct {
   long address[MOST_COLUMNS];
 } band;
 
-// The keys from `start` on. While they are in use, those of the next block are fetched.
+// The keys from `start` on, and the slots of the next block, which is fetched while this one is in use.
 typedef struct {
   tile *keys, *values;
   const float *next[KEY_BLOCK];
-  int start, fetched;
+  int start;
 } block;
 
 // 2^x for x <= 0, within two units of the last place. Zero where products with it would be subnormal, and slow.
@@ -47,36 +47,35 @@ INLINE float power_of_two(float x) {
   return x < -86.0f ? 0.0f : power.value;
 }
 
-INLINE void fetch_ahead(const problem *p, block *b, int count) {
-  for (const int stop = MIN(KEY_BLOCK, b->fetched + count); b->fetched < stop; b->fetched++)
-    for (long i = 0; i < p->dim; i += 16) {
-      __builtin_prefetch(b->next[b->fetched] + i, 0, 2);
-      __builtin_prefetch(b->next[b->fetched] + p->to_values + i, 0, 2);
-    }
-}
-
-// In this and the next, vectors × STRIP sums stay in registers.
-INLINE void score_strip(const columns *query, const tile *keys, long first, long depth, columns *scores,
+// In this and the next, vectors × STRIP sums stay in registers. Prefetches come singly, as a burst would be dropped.
+INLINE void score_strip(const block *b, int first, long depth, const columns *query, columns *scores,
                         const int vectors) {
   floats sums[STRIP][MOST_VECTORS] = {0};
-  for (const tile *const stop = keys + depth; keys < stop; keys++)
-#pragma GCC unroll 4
-    for (int i = 0; i < LANES; i++, query++)
+  for (long part = 0; part < depth; part++) {
+    const float *keys = (const float *)(b->keys[part] + first);
+#pragma GCC unroll 1
+    for (unsigned i = 0; i < LANES; i++, query++) {
+      __builtin_prefetch(b->next[first + i / (LANES / STRIP)] + part * LANES);
       for (int key = 0; key < STRIP; key++)
-        for (int v = 0; v < vectors; v++) sums[key][v] += query->vectors[v] * ((const float *)(*keys + first + key))[i];
+        for (int v = 0; v < vectors; v++) sums[key][v] += query->vectors[v] * keys[key * LANES + i];
+    }
+  }
 #pragma GCC unroll 8
   for (int key = 0; key < STRIP; key++)
 #pragma GCC unroll 3
     for (int v = 0; v < vectors; v++) scores[first + key].vectors[v] = sums[key][v];
 }
 
-INLINE void value_strip(const columns *weights, const float *values, long count, const columns *fade, columns *result,
-                        const int vectors) {
+INLINE void value_strip(const problem *p, const block *b, int first, int stop, long component, const columns *weights,
+                        const columns *fade, columns *result, const int vectors) {
   floats sums[STRIP][MOST_VECTORS] = {0};
+  const float *values = (const float *)b->values[component / LANES] + component % LANES;
 #pragma GCC unroll 4
-  for (const columns *const stop = weights + count; weights < stop; weights++, values += LANES)
+  for (long key = first; key < stop; key++) {
+    __builtin_prefetch(b->next[key] + p->to_values + component);
     for (int i = 0; i < STRIP; i++)
-      for (int v = 0; v < vectors; v++) sums[i][v] += weights->vectors[v] * values[i];
+      for (int v = 0; v < vectors; v++) sums[i][v] += weights[key].vectors[v] * values[key * LANES + i];
+  }
 #pragma GCC unroll 8
   for (int i = 0; i < STRIP; i++)
 #pragma GCC unroll 3
@@ -99,16 +98,13 @@ INLINE void soften(band *q, columns *restrict weights, long count, columns *fade
   }
 }
 
-INLINE void absorb(const problem *p, band *q, block *b, const int vectors) {
+INLINE void absorb(const problem *p, band *q, const block *b, const int vectors) {
   const int width = vectors * LANES, depth = PARTS_OF(p->dim, LANES);
   const int first = q->first[0] > b->start ? (q->first[0] - b->start) / STRIP * STRIP : 0;
   const int stop = MIN(KEY_BLOCK, q->stop[width - 1] - b->start);
   if (first >= stop) return;
   columns weights[KEY_BLOCK], fade;
-  for (int key = first; key < stop; key += STRIP) {
-    fetch_ahead(p, b, STRIP / 2);
-    score_strip(q->query, b->keys, key, depth, weights, vectors);
-  }
+  for (int key = first; key < stop; key += STRIP) score_strip(b, key, depth, q->query, weights, vectors);
   for (int key = first; p->cap && key < stop; key++)
 #pragma omp simd
     for (int c = 0; c < width; c++) weights[key].at[c] = p->cap * fast_tanh(weights[key].at[c] / p->cap);
@@ -117,11 +113,7 @@ INLINE void absorb(const problem *p, band *q, block *b, const int vectors) {
       for (int c = 0; c < width; c++)
         weights[key].at[c] = (at < q->first[c]) | (at >= q->stop[c]) ? -INFINITY : weights[key].at[c];
   soften(q, weights + first, stop - first, &fade, width);
-  for (long i = 0; i < p->dim; i += STRIP) {
-    fetch_ahead(p, b, STRIP / 2);
-    const float *values = (const float *)(b->values[i / LANES] + first) + i % LANES;
-    value_strip(weights + first, values, stop - first, &fade, q->result + i, vectors);
-  }
+  for (long i = 0; i < p->dim; i += STRIP) value_strip(p, b, first, stop, i, weights, &fade, q->result + i, vectors);
 }
 
 // Positions outside `first` to `stop` stand for the nearest inside, since other slots may hold anything.
@@ -131,7 +123,6 @@ static void locate(const problem *p, block *b, int start, int first, int stop) {
     b->next[key] = p->keys + (p->pages[page] * size + slot) * p->slot_stride;
     if (start + key >= first && start + key + 1 < stop && ++slot == size) page++, slot = 0;
   }
-  b->fetched = 0;
 }
 
 // Zeros stand for what lies past `count`.

@@ -5,6 +5,13 @@
 enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
 enum { FEW_ROWS = 4, PREFETCH_WORDS = 1024 };
 
+// Weights pass once. On AMD, saying so keeps them from flushing the caches; Intel would not hold them long enough.
+#ifdef __SSE4A__
+enum { LOCALITY = 0 };
+#else
+enum { LOCALITY = 2 };
+#endif
+
 typedef struct {
   const float *x;
   const uint32_t *weights;
@@ -28,7 +35,7 @@ INLINE void multiply_panel(const product *p, long column, const int rows) {
   floats even[FEW_ROWS] = {0}, odd[FEW_ROWS] = {0};
   for (long k = 0; k < inputs; k += 2) {
     const uint32_t *at = weights_of(p, column) + k / 2 * PANEL;
-    __builtin_prefetch(at + PREFETCH_WORDS, 0, 2);
+    __builtin_prefetch(at + PREFETCH_WORDS, 0, LOCALITY);
     const words both = *(const words *)at;
     for (int r = 0; r < rows; r++) {
       even[r] += (floats)(both << 16) * x[r * inputs + k];
@@ -61,7 +68,7 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
     for (int odd = 0; odd < 2; odd++)
 #pragma GCC unroll 1
       for (long k = 0; k < DEPTH; k += 2, ahead += step) {
-        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead, 0, LOCALITY);
         floats wide[VECTORS];
         for (int v = 0; v < VECTORS; v++) {
           const long panel = v * LANES / PANEL * (PANEL / 2 * inputs);
