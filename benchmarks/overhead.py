@@ -5,6 +5,7 @@ python -m benchmarks.overhead
 
 import argparse
 import asyncio
+import gc
 import json
 import statistics
 import tempfile
@@ -73,6 +74,9 @@ async def rendering(cluster: LocalCluster) -> dict[str, float]:
 async def measure(cluster: LocalCluster, turns: int) -> dict[str, list[float]]:
     results: dict[str, list[float]] = defaultdict(list)
     router = next(child.pid for child in psutil.Process().children() if "router" in child.cmdline())
+    # As in the services. This process would otherwise spend a tenth of the cores on collecting its own garbage.
+    gc.set_threshold(50_000)
+    gc.freeze()
     async with AsyncClient(cluster.grpc_address) as client:
         await short_scores(client, 64, 8)
         for turn in range(turns):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import gc
-import importlib
+import importlib.util
 import json
 import logging
 import os
@@ -52,7 +52,8 @@ def run(module: str, serves_before_ready: bool = False) -> NoReturn:
     else:
         threading.Thread(target=_exit_with_launcher, name="launcher-watch", daemon=True).start()
     service = importlib.import_module(module).serve
-    asyncio.run(_main(service, assignment, serves_before_ready))
+    loops = importlib.import_module("uvloop" if importlib.util.find_spec("uvloop") else "asyncio")
+    loops.run(_main(service, assignment, serves_before_ready))
     raise AssertionError("_main ends the process")
 
 
@@ -80,7 +81,7 @@ async def _main(service: Service, assignment: Assignment, serves_before_ready: b
     async def beat() -> None:
         await lifecycle.ready.wait()
         logger.info("Ready.")
-        gc.set_threshold(10_000)  # the default collects several times for each request
+        gc.set_threshold(50_000)  # the default collects several times for each request
         gc.freeze()  # a full collection would otherwise walk all of torch's objects, mid-step
         while True:
             tell(ready=True)

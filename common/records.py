@@ -48,10 +48,17 @@ def bare(tokens: Tokens) -> Records:
 
 def null_record(columns: Columns, token: int) -> Records:
     """Position 0's, which nothing predicts."""
+    record = _null_words(columns).copy()
+    record[0] = token
+    return record.view(columns.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _null_words(columns: Columns) -> NDArray[np.int32]:
     record = np.empty(1, columns.dtype)
     for name in columns.dtype.names or ():
-        record[name] = {"token_ids": token, "ranks": 0, "top_ids": -1}.get(name, np.nan)
-    return record
+        record[name] = {"token_ids": 0, "ranks": 0, "top_ids": -1}.get(name, np.nan)
+    return record.view(np.int32)
 
 
 def narrow(records: Records, source: Columns, target: Columns) -> Records:

@@ -1,6 +1,7 @@
 """A client's call, whatever API it came through: from a request to a stream of parts."""
 
 import asyncio
+import itertools
 import logging
 import re
 import time
@@ -44,6 +45,7 @@ class Calls:
         self.draining = False
         self.open: set[Call] = set()
         self.statistics = Statistics()
+        self._names = map(f"{uuid.uuid4().hex[:20]}{{:012x}}".format, itertools.count())
 
     def obstacle(self) -> str | None:
         """Why the server is not ready, if it is not."""
@@ -63,7 +65,7 @@ class Calls:
         self, jobs: Callable[[str, float], list[Prepared]], call_id: str | None = None, small: bool = False
     ) -> "Call":
         """`jobs` gets a name for its leases, which no client can choose, and the time of arrival."""
-        name, arrival_s, call_id = uuid.uuid4().hex, time.time(), request_id(call_id)
+        name, arrival_s, call_id = next(self._names), time.time(), request_id(call_id)
         try:
             self.dispatcher.check_room(1)
             prepared = jobs(name, arrival_s) if small else await asyncio.to_thread(jobs, name, arrival_s)

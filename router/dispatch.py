@@ -202,7 +202,8 @@ class Dispatcher:
         if not tracked.attempts and not request.has_results:
             tracked.fingerprint = None
         for job in request.resume(choices):
-            job = replace(job, ships_kv=self.fleet.needs_decode(job))
+            if self.fleet.needs_decode(job):
+                job = replace(job, ships_kv=True)
             self._attempts[job.lease] = tracked.attempts[job.lease] = _Attempt(tracked, job, set(job.choices))
             pinned = tracked.fingerprint and tuple(sorted(tracked.fingerprint.items()))
             heapq.heappush(self._queues[job.ships_kv, pinned, self._is_suspect(tracked)].heap, job.age_order)

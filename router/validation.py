@@ -1,7 +1,7 @@
 """Checks a request once, fills in its defaults, and turns each of its prompts into a job."""
 
 import math
-import secrets
+import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,6 +35,7 @@ MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
+_UNSCORED = Scoring()
 # Options that shape the draw of one token after another, with the values at which they do nothing.
 _TOKEN_BY_TOKEN: dict[Any, tuple[float, ...]] = {
     "temperature": (1,),
@@ -111,26 +112,28 @@ def prepare(
         within("The number of tokens in all prompts", tally.tokens, 1, MAX_TOKENS)
         max_tokens = _max_tokens(request.sampling, name, length, model, longest_generation)
         within(f"max_tokens is {max_tokens}, and min_tokens", sampling.min_tokens, 0, max_tokens)
+        of_prompt = of_output = _UNSCORED
+        if request.HasField("prompt_scores"):
+            if request.prompt_scores.mode == pb.SCORE_MODE_SAMPLED:
+                raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
+            within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
+            of_prompt = _scoring(request.prompt_scores, range(length), sampling, model)
+            tally.scores += _count(of_prompt, length)
+        if request.HasField("output_scores"):
+            of_output = _scoring(request.output_scores, range(length, length + max_tokens), sampling, model)
+            tally.scores += n * _count(of_output, length + max_tokens)
+        _check_score_count(tally.scores)
         job = Job(
             lease=Lease(f"{request_id}-{index:04}", 0),
             tokens=tokens,
             prompt_length=length,
             choices=tuple(range(n)) if max_tokens else (),
-            sampling=replace(sampling, max_tokens=max_tokens),
+            sampling=replace(sampling, max_tokens=max_tokens) if max_tokens else sampling,
+            prompt_scoring=of_prompt,
+            output_scoring=of_output,
             arrival_s=arrival_s,
             cache_salt=request.cache_salt,
         )
-        if request.HasField("prompt_scores"):
-            if request.prompt_scores.mode == pb.SCORE_MODE_SAMPLED:
-                raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
-            within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
-            job = replace(job, prompt_scoring=_scoring(request.prompt_scores, range(length), sampling, model))
-            tally.scores += _count(job.prompt_scoring, length)
-        if request.HasField("output_scores"):
-            scoring = _scoring(request.output_scores, range(length, job.longest), sampling, model)
-            job = replace(job, output_scoring=scoring)
-            tally.scores += n * _count(scoring, job.longest)
-        _check_score_count(tally.scores)
         prepared.append(Prepared(job, texts, n, new_text))
     return prepared
 
@@ -240,10 +243,11 @@ def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
 
     for name in ("presence_penalty", "frequency_penalty"):
         within(name, getattr(asked, name), -2, 2)
-    checked_ids("logit_bias", list(asked.logit_bias), model)
+    if asked.logit_bias:
+        checked_ids("logit_bias", list(asked.logit_bias), model)
     for token, bias in asked.logit_bias.items():
         within(f"The logit_bias of {token}", bias, -100, 100)
-    stop_ids = set(checked_ids("stop_token_ids", asked.stop_token_ids, model).tolist())
+    stop_ids = set(checked_ids("stop_token_ids", asked.stop_token_ids, model).tolist() if asked.stop_token_ids else ())
     if not asked.ignore_eos and (eos := model.generation_config.get("eos_token_id")) is not None:
         stop_ids.update(token for token in np.ravel(eos).tolist() if 0 <= token < model.vocab_size)
     if asked.min_tokens and len(stop_ids) == model.vocab_size:
@@ -252,7 +256,7 @@ def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
     return Sampling(
         min_tokens=asked.min_tokens,
         stop_ids=frozenset(stop_ids),
-        seed=asked.seed if asked.HasField("seed") else secrets.randbits(63),
+        seed=asked.seed if asked.HasField("seed") else random.getrandbits(63),
         temperature=temperature if temperature >= _COLDEST else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=setting("top_p", 1.0, 0, 1),
@@ -289,13 +293,15 @@ def _named_ids(options: pb.ScoreOptions, positions: int, model: ServedModel) -> 
             f"There are {len(rows)} lists of named ids, but {positions} positions are scored. Give one for each."
         )
     rows = rows or [options.named_ids]
+    if not any(rows):
+        return np.empty((1, 0), np.int32)
     lengths = np.array([len(row) for row in rows])
     within("The number of named ids at a position", lengths.max(), 0, MAX_NAMED_IDS)
     _check_score_count(len(rows) * lengths.max())
     named = np.full((len(rows), lengths.max()), -1, np.int32)
     flat = np.concatenate([np.asarray(row, np.int64) for row in rows])
     named[np.arange(named.shape[1]) < lengths[:, None]] = checked_ids("The list of named ids", flat, model)
-    return named if named.size else named[:1]
+    return named
 
 
 def _count(scoring: Scoring, stop: int) -> int:
