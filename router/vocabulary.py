@@ -76,9 +76,13 @@ class Vocabulary:
         return [self._tokenizer.id_to_token(token) or "" for token in tokens]
 
     def prompt_texts(self, tokens: Sequence[int]) -> list[str]:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        texts = [decoder.decode(self.token_bytes[token]) for token in tokens]
-        texts[-1] += decoder.decode(b"", final=True)
+        texts, unfinished = [], b""
+        for token in tokens:
+            data = unfinished + self.token_bytes[token]
+            text, used = codecs.utf_8_decode(data, "replace")
+            texts.append(text)
+            unfinished = data[used:]
+        texts[-1] += unfinished.decode(errors="replace")
         if self._strips_space:
             first = next((at for at, token in enumerate(tokens) if token not in self.special), 0)
             texts[first] = texts[first].removeprefix(" ")

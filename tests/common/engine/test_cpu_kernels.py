@@ -50,7 +50,7 @@ def test_linear_has_the_accuracy_of_float32(make_kernels, few_rows, dtype, outpu
     torch.manual_seed(0)
     weight, bias = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype), torch.randn(outputs)
     linear = make_kernels(few_rows).linear(weight, bias)
-    for rows in (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 300, 800):
+    for rows in (*range(1, 11), 16, 17, 33, 300, 800):
         x = torch.randn(rows, inputs)
         exact = x.double() @ weight.double().T + bias
         assert (linear(x) - exact).abs().max() < 1e-5
@@ -93,6 +93,24 @@ def test_attention_reads_no_slot_that_it_should_not(kernels, window):
     attend = kernels.plan_attention(visibility)
     for _ in range(2):  # a plan serves every layer
         close(attend(rows, kv, 0.3), PLAIN.plan_attention(visibility)(rows, kv, 0.3))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 80), (4, 1, 6)])
+@pytest.mark.parametrize(("window", "cap"), [(None, 0.0), (70, 2.0)])
+def test_a_row_of_attention_does_not_depend_on_its_neighbours(kernels, heads, kv_heads, dim, window, cap):
+    torch.manual_seed(0)
+    kv, rows = torch.randn(704, 2, kv_heads, dim), torch.randn(700, heads, dim)
+
+    def attend(kernels, positions):
+        visibility = causal([SequenceRows(positions, 700, list(range(44)))], 16, window)
+        return kernels.plan_attention(visibility)(rows[positions], kv, 0.3, cap)
+
+    whole = attend(kernels, range(700))
+    close(whole, attend(PLAIN, range(700)))
+    for positions in (range(1, 700, 3), range(333, 342), range(698, 700)):
+        part = attend(kernels, positions)
+        close(part, whole[positions])
+        assert torch.equal(part, whole[positions]) or not isinstance(kernels, NativeKernels)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 80), (4, 1, 16), (2, 1, 6)])

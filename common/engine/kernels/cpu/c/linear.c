@@ -3,7 +3,7 @@
 
 // ROWS × VECTORS sums stay in registers. A task is up to TASK_ROWS rows of one strip of columns.
 enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
-enum { FEW_ROWS = 4, PREFETCH_WORDS = 1024 };
+enum { FEW_ROWS = 4, SOME_ROWS = 9, PREFETCH_WORDS = 1024 };
 
 // Weights pass once. On AMD, saying so keeps them from flushing the caches; Intel would not hold them long enough.
 #ifdef __SSE4A__
@@ -57,11 +57,12 @@ static void few_rows_task(const void *arguments, long task) {
 }
 
 // Meanwhile it fetches `ahead`, `step` bytes for each input.
-INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows) {
+INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows,
+                           const int vectors) {
   const long inputs = p->inputs;
   const float *x = p->x + row * inputs;
   const uint32_t *weights = weights_of(p, column);
-  floats sums[ROWS][VECTORS] = {0};
+  floats sums[SOME_ROWS][VECTORS] = {0};
   for (const float *const end = x + inputs; x < end; x += DEPTH, weights += DEPTH / 2 * PANEL)
     // Even inputs, then odd ones: given both in one loop, compilers run out of registers.
 #pragma GCC unroll 2
@@ -70,18 +71,32 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
       for (long k = 0; k < DEPTH; k += 2, ahead += step) {
         __builtin_prefetch(ahead, 0, LOCALITY);
         floats wide[VECTORS];
-        for (int v = 0; v < VECTORS; v++) {
+        for (int v = 0; v < vectors; v++) {
           const long panel = v * LANES / PANEL * (PANEL / 2 * inputs);
           const words both = *(const words *)(weights + panel + v * LANES % PANEL + k * (PANEL / 2));
           wide[v] = (floats)(odd ? both & 0xFFFF0000 : both << 16);
         }
         for (int r = 0; r < rows; r++)
-          for (int v = 0; v < VECTORS; v++) sums[r][v] += wide[v] * x[r * inputs + k + odd];
+          for (int v = 0; v < vectors; v++) sums[r][v] += wide[v] * x[r * inputs + k + odd];
       }
-#pragma GCC unroll 8
+#pragma GCC unroll 9
   for (int r = 0; r < rows; r++)
 #pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; v++) store(p, row + r, column + v * LANES, sums[r][v]);
+    for (int v = 0; v < vectors; v++) store(p, row + r, column + v * LANES, sums[r][v]);
+}
+
+// With 32 registers these rows fit one narrow block, so the weights come at an even pace.
+static void some_rows_task(const void *arguments, long task) {
+  const product *p = arguments;
+  const long column = task * 2 * LANES, step = 4 * LANES;
+  const char *ahead = (const char *)weights_of(p, column + 2 * LANES);
+  switch (p->rows) {
+    case 5: multiply_block(p, 0, column, ahead, step, 5, 2); break;
+    case 6: multiply_block(p, 0, column, ahead, step, 6, 2); break;
+    case 7: multiply_block(p, 0, column, ahead, step, 7, 2); break;
+    case 8: multiply_block(p, 0, column, ahead, step, 8, 2); break;
+    default: multiply_block(p, 0, column, ahead, step, SOME_ROWS, 2);
+  }
 }
 
 // A group of rows stays in a core's cache while the strips pass.
@@ -93,17 +108,19 @@ static void many_rows_task(const void *arguments, long task) {
   const long stop = MIN(p->rows, row + blocks * ROWS), step = MIN(2 * STRIP / blocks, 64);
   const char *ahead = (const char *)weights_of(p, column + STRIP);
   for (; row < stop; row += ROWS, ahead += step * p->inputs) switch (stop - row) {
-      case 1: multiply_block(p, row, column, ahead, step, 1); break;
-      case 2: multiply_block(p, row, column, ahead, step, 2); break;
-      case 3: multiply_block(p, row, column, ahead, step, 3); break;
-      case 4: multiply_block(p, row, column, ahead, step, 4); break;
-      case 5: multiply_block(p, row, column, ahead, step, 5); break;
-      default: multiply_block(p, row, column, ahead, step, ROWS);
+      case 1: multiply_block(p, row, column, ahead, step, 1, VECTORS); break;
+      case 2: multiply_block(p, row, column, ahead, step, 2, VECTORS); break;
+      case 3: multiply_block(p, row, column, ahead, step, 3, VECTORS); break;
+      case 4: multiply_block(p, row, column, ahead, step, 4, VECTORS); break;
+      case 5: multiply_block(p, row, column, ahead, step, 5, VECTORS); break;
+      default: multiply_block(p, row, column, ahead, step, ROWS, VECTORS);
     }
 }
 
 void linear_vectors(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs) {
   const product p = {x, weights, out, rows, inputs, outputs};
-  if (rows > FEW_ROWS) run_tasks(many_rows_task, &p, PARTS_OF(rows, TASK_ROWS) * PARTS_OF(outputs, STRIP));
-  else if (rows) run_tasks(few_rows_task, &p, PARTS_OF(outputs, 2 * PANEL));
+  if (!rows) return;
+  if (rows <= FEW_ROWS) run_tasks(few_rows_task, &p, PARTS_OF(outputs, 2 * PANEL));
+  else if (rows <= SOME_ROWS && LANES == 16) run_tasks(some_rows_task, &p, PARTS_OF(outputs, 2 * LANES));
+  else run_tasks(many_rows_task, &p, PARTS_OF(rows, TASK_ROWS) * PARTS_OF(outputs, STRIP));
 }
