@@ -57,8 +57,9 @@ class Exchange:
     def _swap(self, own: Tensor, everyones: Tensor) -> list[Any]:
         """gloo's allgather copies twice on a thread of its own, which is several times slower on busy cores."""
         rank, ranks, tag = self.shard.rank, self.shard.ranks, next(self._tags)
-        works = [self._group.recv([everyones[rank - step]], (rank - step) % ranks, tag) for step in range(1, ranks)]
-        works += [self._group.send([own], (rank + step) % ranks, tag) for step in range(1, ranks)]
+        # Sends first: if data arrived during one, gloo's I/O thread would spin on the lock that it holds.
+        works = [self._group.send([own], (rank + step) % ranks, tag) for step in range(1, ranks)]
+        works += [self._group.recv([everyones[rank - step]], (rank - step) % ranks, tag) for step in range(1, ranks)]
         everyones[rank] = own
         return works
 
