@@ -21,7 +21,7 @@ from rich.table import Table
 
 from benchmarks.ceiling import ceiling_tokens_per_s
 from benchmarks.targets import OpenAiServer, Target, Transformers
-from benchmarks.workloads import LONG_TOKENS, WORKLOADS, NewPrompt
+from benchmarks.workloads import LONG_TOKENS, WORKLOADS, NewPrompt, long
 from splitfill import LocalCluster, Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,21 +35,29 @@ def prompt_source(*seed: int, vocab_size: int = 30_000) -> NewPrompt:
 
 
 @contextlib.contextmanager
-def fresh_splitfill(model: str, results: Results, **flags: object) -> Iterator[OpenAiServer]:
+def settled_splitfill(model: str, results: Results | None = None, **flags: object) -> Iterator[OpenAiServer]:
+    """As after some use: its cache is full, and no page of its prefill pool is new to the process.
+
+    What can only be measured on a new server goes into `results`.
+    """
     start = time.perf_counter()
     with LocalCluster(Settings(model, port=0, grpc_port=0, device="cpu", **flags)) as cluster:
         server = OpenAiServer(cluster.http_url, [child.pid for child in psutil.Process().children()])
         server.score([[1, 2]], top_k=1)
-        results["start to first answer: s"]["splitfill"].append(time.perf_counter() - start)
-        token_bytes = httpx.get(f"{cluster.http_url}/status").json()["workers"][0]["kv_bytes_per_token"]
-        results["long: KV MiB"]["splitfill"] = [LONG_TOKENS * token_bytes / 2**20]
+        first_answer_s, new_prompt = time.perf_counter() - start, prompt_source(12)
+        prefill = httpx.get(f"{cluster.http_url}/status").json()["workers"][0]
+        if results is not None:
+            results["start to first answer: s"]["splitfill"].append(first_answer_s)
+            results["long: KV MiB"]["splitfill"].append(LONG_TOKENS * prefill["kv_bytes_per_token"] / 2**20)
+            results["long: added MiB"]["splitfill"].append(long(server, new_prompt)["added MiB"])
+        server.score([new_prompt(512) for _ in range(prefill["kv_pages_total"] * prefill["kv_page_tokens"] // 512)], 1)
         yield server
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--splitfill", action="store_true", help="start Splitfill with its defaults for each workload")
+    parser.add_argument("--splitfill", action="store_true", help="start Splitfill with its defaults and a full cache")
     parser.add_argument("--transformers", action="store_true", help="run transformers in this process")
     parser.add_argument("--url", action="append", default=[], help="[NAME=]URL of an OpenAI-compatible server")
     parser.add_argument("--ceiling", action="store_true", help="time bare matrix products in each turn of score")
@@ -65,17 +73,17 @@ def main() -> None:
         targets["transformers"] = Transformers(arguments.model)
     results: Results = defaultdict(lambda: defaultdict(list))
     run = time.time_ns()  # no prompt repeats, so a server that outlives this run has nothing cached
-    for number, workload in enumerate(arguments.workloads):
-        with contextlib.ExitStack() as servers:
-            if arguments.splitfill:
-                targets["splitfill"] = servers.enter_context(fresh_splitfill(arguments.model, results))
+    with contextlib.ExitStack() as servers:
+        if arguments.splitfill:
+            targets["splitfill"] = servers.enter_context(settled_splitfill(arguments.model, results))
+        for number, workload in enumerate(arguments.workloads):
             for target in targets.values():
                 target.generate([prompt_source(run, number)(16)], 4)
             for turn in range(arguments.turns):
                 for name, target in targets.items():
                     figures = WORKLOADS[workload](target, prompt_source(run, number, turn + 1))
-                    if turn:  # later turns reuse the memory that the first one took
-                        figures.pop("added MiB", None)
+                    if name in results.get(f"{workload}: added MiB", ()):  # later turns reuse the first one's memory
+                        del figures["added MiB"]
                     print(workload, name, {k: round(float(v), 4) for k, v in figures.items()}, file=sys.stderr)
                     for figure, value in figures.items():
                         results[f"{workload}: {figure}"][name].append(float(value))

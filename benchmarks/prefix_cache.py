@@ -9,14 +9,13 @@ import pstats
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.cpu import MODEL, fresh_splitfill, prompt_source
+from benchmarks.cpu import MODEL, prompt_source, settled_splitfill
 from benchmarks.targets import Prompt, Target
 from benchmarks.workloads import multiple_choice
 from common.engine.engine import Engine
@@ -39,12 +38,8 @@ def seconds(target: Target, prompts: Sequence[Prompt], top_k: int = 1) -> float:
 
 
 def savings(model: str, turns: int) -> None:
-    unused: dict = defaultdict(lambda: defaultdict(list))
-    start = partial(fresh_splitfill, model, unused, kv_tokens=_POOL_TOKENS)
+    start = partial(settled_splitfill, model, kv_tokens=_POOL_TOKENS)
     with start() as on, start(prefix_cache=False) as off:
-        # As in a server that has run for a while, the cache is full, and no page of the pool is new to the process.
-        for target in (on, off):
-            target.score([prompt_source(12, number)(512) for number in range(_POOL_TOKENS // 512)], 1)
         for number, (order, batched) in enumerate((o, b) for b in (False, True) for o in ("in order", "shuffled")):
             pairs = []
             for turn in range(turns):
