@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import httpx
+import orjson
 
 Prompt = list[int]
 
@@ -34,9 +35,8 @@ class OpenAiServer:
     def score(self, prompts: Sequence[Prompt], top_k: int) -> list[float]:
         # As lm-eval asks: peers do not all take max_tokens=0.
         body = {"model": self._model, "prompt": prompts, "echo": True, "logprobs": top_k, "max_tokens": 1}
-        choices = (
-            self._http.post("/v1/completions", json=body | {"temperature": 0}).raise_for_status().json()["choices"]
-        )
+        reply = self._http.post("/v1/completions", json=body | {"temperature": 0}).raise_for_status()
+        choices = orjson.loads(reply.content)["choices"]
         return [sum(choice["logprobs"]["token_logprobs"][1:-1]) for choice in choices]
 
     def generate(self, prompts: Sequence[Prompt], tokens: int) -> list[list[float]]:

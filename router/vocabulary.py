@@ -54,6 +54,8 @@ class Vocabulary:
                 self.token_bytes[index] = token.replace("▁", " ").encode()
         self.longest_token = max(map(len, self.token_bytes))
         self.labels = _labels(self.token_bytes)
+        self._texts = np.array([data.decode(errors="replace") for data in self.token_bytes], object)
+        self._is_partial = np.array(["\ufffd" in text for text in self._texts])
 
     def encode(self, text: str, add_special_tokens: bool, continues: bool = False) -> tuple[list[int], list[str]]:
         """Token ids, and the piece of the text as it was given that each stands for.
@@ -76,17 +78,25 @@ class Vocabulary:
         return [self._tokenizer.id_to_token(token) or "" for token in tokens]
 
     def prompt_texts(self, tokens: Sequence[int]) -> list[str]:
-        texts, unfinished = [], b""
-        for token in tokens:
-            data = unfinished + self.token_bytes[token]
-            text, used = codecs.utf_8_decode(data, "replace")
-            texts.append(text)
-            unfinished = data[used:]
-        texts[-1] += unfinished.decode(errors="replace")
+        ids = np.asarray(tokens)
+        texts: list[str] = self._texts[ids].tolist()
+        at = 0
+        for start in np.flatnonzero(self._is_partial[ids]).tolist():
+            if start >= at:
+                at = self._decode_run(tokens, start, texts)
         if self._strips_space:
             first = next((at for at, token in enumerate(tokens) if token not in self.special), 0)
             texts[first] = texts[first].removeprefix(" ")
         return texts
+
+    def _decode_run(self, tokens: Sequence[int], start: int, texts: list[str]) -> int:
+        """Corrects `texts` from a token that is no text by itself, until one ends a character. Returns the next."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for at in range(start, len(tokens)):
+            texts[at] = decoder.decode(self.token_bytes[tokens[at]], final=at == len(tokens) - 1)
+            if not decoder.getstate()[0]:
+                break
+        return at + 1
 
 
 def _without_prefix(step: Any) -> Any:

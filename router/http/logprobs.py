@@ -41,6 +41,10 @@ class Logprobs:
         if not span.scored:
             return nulled(span, [])
         ids, values = self.alternatives(span)
+        if ids.shape[1] == 1:  # what lm-eval asks for, at a third of the cost
+            best = self.labels(ids[:, 0]), finite(values[:, 0])
+            own = self.labels(span.records["token_ids"]), finite(span.records["logprobs"])
+            return nulled(span, [{a: x, b: y} for a, x, b, y in zip(*best, *own, strict=True)])
         labels = self.labels(np.column_stack([ids, span.records["token_ids"]]))
         rows = finite(np.column_stack([values, span.records["logprobs"]]))
         return nulled(span, list(map(dict, map(zip, labels, rows))))

@@ -1,3 +1,5 @@
+import codecs
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -41,6 +43,14 @@ def test_pieces_join_to_the_text(vocabulary, text, special):
 def test_ids_decode_to_the_text(vocabulary, text):
     ids, _ = vocabulary.encode(text, add_special_tokens=False)
     assert "".join(vocabulary.prompt_texts(ids)) == text
+
+
+@given(tokens=st.lists(st.integers(2, VOCAB_SIZE - 1), min_size=1))
+def test_any_ids_get_the_texts_of_a_decoder_that_reads_them_in_turn(vocabulary, tokens):
+    tokens = [vocabulary.token_bytes.index(b"a"), *tokens]
+    decoder, data = codecs.getincrementaldecoder("utf-8")("replace"), [vocabulary.token_bytes[each] for each in tokens]
+    expected = [*map(decoder.decode, data[:-1]), decoder.decode(data[-1], final=True)]
+    assert vocabulary.prompt_texts(tokens) == expected
 
 
 def test_a_split_character_belongs_to_its_last_token(vocabulary):
