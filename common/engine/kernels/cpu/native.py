@@ -1,32 +1,30 @@
 """The kernels in c/, on tensors. Whatever they get must be contiguous, the pool's slots apart."""
 
 import ctypes
-import mmap
-from contextlib import suppress
 from itertools import chain
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.batch import Visibility
+from common.engine.kernels.cpu.packing import WeightPacker
 from common.engine.kernels.cpu.portable import PortableKernels
 from common.engine.kernels.plain import ID_GROUP, Attention, Linear, Norm, RowSummary
 
 # As in c/.
-_PANEL, _DEPTH, _TILE_ROWS, _FEW_ROWS = 16, 32, 16, 4
+_TILE_ROWS, _FEW_ROWS = 16, 4
 
 
 class NativeKernels(PortableKernels):
     def __init__(self, few_rows: bool, library: ctypes.CDLL) -> None:
         super().__init__(few_rows)
-        self._library = library
+        self._library, self._packer = library, WeightPacker()
         library.use_threads(torch.get_num_threads())
         self._has_tiles = bool(library.has_tiles())
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if (packed := _pack(weight)) is None:
+        if (packed := self._packer.pack(weight)) is None:
             return super().linear(weight, bias)
         outputs = len(weight)
         if bias is None:
@@ -35,7 +33,7 @@ class NativeKernels(PortableKernels):
         return lambda x: self._multiply(x, packed, torch.empty(x.shape[0], outputs)).add_(wide_bias)
 
     def head(self, weight: Tensor) -> Linear:
-        if (packed := _pack(weight)) is None:
+        if (packed := self._packer.pack(weight)) is None:
             return super().head(weight)
         tile = self._logits_tile(len(weight))
         return lambda hidden: self._multiply(hidden, packed, tile.narrow(0, 0, len(hidden)))
@@ -99,16 +97,3 @@ class NativeKernels(PortableKernels):
         logits, ids = logits.contiguous(), torch.empty(len(logits), k, dtype=torch.int64)
         self._library.top_ids(logits.data_ptr(), group_peaks.data_ptr(), ids.data_ptr(), *logits.shape, k)
         return ids
-
-
-def _pack(weight: Tensor) -> Tensor | None:
-    """None unless bfloat16 holds the weights exactly, and their shape suits the kernels."""
-    narrow = weight.bfloat16()
-    if weight.shape[1] % _DEPTH or not (narrow is weight or torch.equal(narrow.to(weight.dtype), weight)):
-        return None
-    padded = F.pad(narrow, (0, 0, 0, -len(weight) % (4 * _PANEL))).contiguous()
-    pairs = padded.view(torch.int32).view(-1, _PANEL, weight.shape[1] // 2).transpose(1, 2)
-    memory = mmap.mmap(-1, pairs.nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # streaming weights through small pages is bound by the TLB
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.int32).view(pairs.shape).copy_(pairs)

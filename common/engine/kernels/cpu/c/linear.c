@@ -6,10 +6,11 @@ enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_RO
 enum { FEW_ROWS = 4, SOME_ROWS = 9, PREFETCH_WORDS = 1024 };
 
 // Weights pass once. On AMD, saying so keeps them from flushing the caches; Intel would not hold them long enough.
+// Intel fetches only so far ahead within a page, so a core reads faster from several pages at once.
 #ifdef __SSE4A__
-enum { LOCALITY = 0 };
+enum { LOCALITY = 0, STREAMS = 1 };
 #else
-enum { LOCALITY = 2 };
+enum { LOCALITY = 2, STREAMS = 4 };
 #endif
 
 typedef struct {
@@ -56,10 +57,10 @@ static void few_rows_task(const void *arguments, long task) {
   }
 }
 
-// Meanwhile it fetches `ahead`, `step` bytes for each input.
+// Meanwhile it fetches `ahead`, `step` bytes for each input, in this many streams.
 INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows,
-                           const int vectors) {
-  const long inputs = p->inputs;
+                           const int vectors, const int streams) {
+  const long inputs = p->inputs, stream_bytes = step / streams * inputs;
   const float *x = p->x + row * inputs;
   const uint32_t *weights = weights_of(p, column);
   floats sums[SOME_ROWS][VECTORS] = {0};
@@ -68,8 +69,8 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
 #pragma GCC unroll 2
     for (int odd = 0; odd < 2; odd++)
 #pragma GCC unroll 1
-      for (long k = 0; k < DEPTH; k += 2, ahead += step) {
-        __builtin_prefetch(ahead, 0, LOCALITY);
+      for (long k = 0; k < DEPTH; k += 2, ahead += step / streams) {
+        __builtin_prefetch(ahead + (k / 2 & (streams - 1)) * stream_bytes, 0, LOCALITY);
         floats wide[VECTORS];
         for (int v = 0; v < vectors; v++) {
           const long panel = v * LANES / PANEL * (PANEL / 2 * inputs);
@@ -91,11 +92,11 @@ static void some_rows_task(const void *arguments, long task) {
   const long column = task * 2 * LANES, step = 4 * LANES;
   const char *ahead = (const char *)weights_of(p, column + 2 * LANES);
   switch (p->rows) {
-    case 5: multiply_block(p, 0, column, ahead, step, 5, 2); break;
-    case 6: multiply_block(p, 0, column, ahead, step, 6, 2); break;
-    case 7: multiply_block(p, 0, column, ahead, step, 7, 2); break;
-    case 8: multiply_block(p, 0, column, ahead, step, 8, 2); break;
-    default: multiply_block(p, 0, column, ahead, step, SOME_ROWS, 2);
+    case 5: multiply_block(p, 0, column, ahead, step, 5, 2, STREAMS); break;
+    case 6: multiply_block(p, 0, column, ahead, step, 6, 2, STREAMS); break;
+    case 7: multiply_block(p, 0, column, ahead, step, 7, 2, STREAMS); break;
+    case 8: multiply_block(p, 0, column, ahead, step, 8, 2, STREAMS); break;
+    default: multiply_block(p, 0, column, ahead, step, SOME_ROWS, 2, STREAMS);
   }
 }
 
@@ -108,12 +109,12 @@ static void many_rows_task(const void *arguments, long task) {
   const long stop = MIN(p->rows, row + blocks * ROWS), step = MIN(2 * STRIP / blocks, 64);
   const char *ahead = (const char *)weights_of(p, column + STRIP);
   for (; row < stop; row += ROWS, ahead += step * p->inputs) switch (stop - row) {
-      case 1: multiply_block(p, row, column, ahead, step, 1, VECTORS); break;
-      case 2: multiply_block(p, row, column, ahead, step, 2, VECTORS); break;
-      case 3: multiply_block(p, row, column, ahead, step, 3, VECTORS); break;
-      case 4: multiply_block(p, row, column, ahead, step, 4, VECTORS); break;
-      case 5: multiply_block(p, row, column, ahead, step, 5, VECTORS); break;
-      default: multiply_block(p, row, column, ahead, step, ROWS, VECTORS);
+      case 1: multiply_block(p, row, column, ahead, step, 1, VECTORS, 1); break;
+      case 2: multiply_block(p, row, column, ahead, step, 2, VECTORS, 1); break;
+      case 3: multiply_block(p, row, column, ahead, step, 3, VECTORS, 1); break;
+      case 4: multiply_block(p, row, column, ahead, step, 4, VECTORS, 1); break;
+      case 5: multiply_block(p, row, column, ahead, step, 5, VECTORS, 1); break;
+      default: multiply_block(p, row, column, ahead, step, ROWS, VECTORS, 1);
     }
 }
 
