@@ -41,6 +41,11 @@ class Norm(NamedTuple):
     eps: float
 
 
+Stage: TypeAlias = Linear | Norm
+# (rows, residual) -> rows
+Chain: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+
 class RowSummary(NamedTuple):
     """A token's logprob is (logit - peak) - log_sum."""
 
@@ -174,6 +179,16 @@ class Kernels:
         if delta is not None:
             residual += delta
         return F.rms_norm(residual.float(), residual.shape[-1:], norm.weight.float(), norm.eps).to(self.dtype)
+
+    def chain(self, *stages: Stage) -> Chain:
+        """Each stage takes what the one before gives. At a norm, that is the delta of an `add_norm`."""
+
+        def run(rows: Tensor, residual: Tensor) -> Tensor:
+            for stage in stages:
+                rows = self.add_norm(residual, rows, stage) if isinstance(stage, Norm) else stage(rows)
+            return rows
+
+        return run
 
     def rotate_and_store(
         self, qkv: Tensor, rotation: Tensor, head_norm: Norm | None, kv: Tensor, slots: Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from common.engine.kernels.plain import Kernels, Linear, Norm
 from common.engine.models.heads import Heads
-from common.engine.models.mlp import gated_mlp, likeliest, load_experts, router_logits
+from common.engine.models.mlp import gated_products, likeliest, load_experts, router_logits
 from common.engine.models.rope import Rope
 from common.engine.models.vocabulary import Vocabulary
 from common.engine.models.weights import Weights
@@ -28,21 +28,26 @@ class Llama:
         ]
         self.layer_states: Sequence[Sequence[TokenState]] = [[layer.kv] for layer in self._layers]
         self._rope = Rope(config, self._layers[0].kv.shape[-1], kernels.device)
-        self._norm = _norm(config, kernels, weights.get("norm.weight", self.hidden_size))
+        final_norm = _norm(config, kernels, weights.get("norm.weight", self.hidden_size))
+        openings = [(layer.attention_norm, layer.qkv) for layer in self._layers[1:]]
+        # All that lies between a layer's attention and the next one's rotation, or the model's end.
+        self._chains = [
+            kernels.chain(layer.out, layer.mlp_norm, *layer.mlp, *following)
+            for layer, following in zip(self._layers, [*openings, (final_norm,)], strict=True)
+        ]
         shape, tied = (config["vocab_size"], self.hidden_size), config.get("tie_word_embeddings", False)
         self._vocabulary = Vocabulary(weights, kernels, "embed_tokens.weight", shape, tied)
         self.head = self._vocabulary.head
 
     def forward(self, tokens: Tensor, step: StepContext) -> Tensor:
-        kernels = self._kernels
-        residual, delta = self._vocabulary.embed(tokens), None
-        rotation = self._rope.rotation(step.positions)
-        for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(kernels.add_norm(residual, delta, layer.attention_norm))
-            queries = kernels.rotate_and_store(qkv, rotation, layer.head_norm, step.stored(index)["kv"], step.slots)
-            delta = layer.out(step.attend(index, queries, layer.scale, layer.window))
-            delta = layer.mlp(kernels.add_norm(residual, delta, layer.mlp_norm))
-        return kernels.add_norm(residual, delta, self._norm)
+        kernels, first = self._kernels, self._layers[0]
+        residual, rotation = self._vocabulary.embed(tokens), self._rope.rotation(step.positions)
+        rows = first.qkv(kernels.add_norm(residual, None, first.attention_norm))
+        for index, (layer, chain) in enumerate(zip(self._layers, self._chains, strict=True)):
+            rows = kernels.rotate_and_store(rows, rotation, layer.head_norm, step.stored(index)["kv"], step.slots)
+            rows = step.attend(index, rows, layer.scale, layer.window)
+            rows = chain(rows, residual)
+        return rows
 
 
 class _Layer:
@@ -62,16 +67,17 @@ class _Layer:
         self.window = _window(config, index)
 
 
-def _mlp(config: dict[str, Any], weights: Weights, kernels: Kernels, layer: int) -> Linear:
+def _mlp(config: dict[str, Any], weights: Weights, kernels: Kernels, layer: int) -> Sequence[Linear]:
     hidden = config["hidden_size"]
     if not _has_experts(config, layer):
         bias = config["model_type"] == "llama" and config.get("mlp_bias", False)
-        return gated_mlp(weights, kernels, hidden, config["intermediate_size"], kernels.gate, bias)
+        gate_up, down = gated_products(weights, kernels, hidden, config["intermediate_size"], bias)
+        return gate_up, kernels.gate, down
     count, per_row = config.get("num_local_experts") or config["num_experts"], config["num_experts_per_tok"]
     shape, normalise = (count, config["moe_intermediate_size"], hidden), config.get("norm_topk_prob", False)
     experts = load_experts(weights.under("experts"), kernels, shape, per_row, kernels.gate)
     router = router_logits(weights.get("gate.weight", count, hidden), kernels)
-    return lambda rows: experts(rows, *likeliest(router(rows), per_row, normalise))
+    return [lambda rows: experts(rows, *likeliest(router(rows), per_row, normalise))]
 
 
 def _has_experts(config: dict[str, Any], layer: int) -> bool:

@@ -11,11 +11,17 @@ from common.engine.models.weights import Weights
 from splitfill.errors import StartupError
 
 
-def gated_mlp(weights: Weights, kernels: Kernels, hidden: int, inner: int, gate: Gate, bias: bool = False) -> Linear:
+def gated_mlp(weights: Weights, kernels: Kernels, hidden: int, inner: int, gate: Gate) -> Linear:
+    gate_up, down = gated_products(weights, kernels, hidden, inner)
+    return lambda rows: down(gate(gate_up(rows)))
+
+
+def gated_products(
+    weights: Weights, kernels: Kernels, hidden: int, inner: int, bias: bool = False
+) -> tuple[Linear, Linear]:
     biases = (_gate_up(weights, "bias", inner), weights.get("down_proj.bias", hidden)) if bias else (None, None)
     gate_up = kernels.linear(_gate_up(weights, "weight", inner, hidden), biases[0])
-    down = kernels.linear(weights.get("down_proj.weight", hidden, inner), biases[1])
-    return lambda rows: down(gate(gate_up(rows)))
+    return gate_up, kernels.linear(weights.get("down_proj.weight", hidden, inner), biases[1])
 
 
 def load_experts(weights: Weights, kernels: Kernels, shape: tuple[int, int, int], per_row: int, gate: Gate) -> Experts:

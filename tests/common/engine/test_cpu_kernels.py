@@ -70,6 +70,30 @@ def test_norm_and_gate(kernels, rows):
     close(kernels.gate(gate_up.clone()), PLAIN.gate(gate_up))
 
 
+@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("gate", ["gate", "gelu_gate"])
+@pytest.mark.parametrize("ends_in_norm", [False, True])
+def test_a_chain_gives_the_bits_of_its_stages(make_kernels, few_rows, gate, ends_in_norm):
+    torch.manual_seed(0)
+    kernels, shapes = make_kernels(few_rows), [(64, 96), (320, 64), (64, 160), (75, 64)]
+    weights = [(torch.randn(shape) * shape[1] ** -0.5).bfloat16() for shape in shapes]
+    biases, norms = [None, torch.randn(320), None, torch.randn(75)], [Norm(torch.randn(64), eps) for eps in (0.1, 0.5)]
+
+    def stages(kernels):
+        out, gate_up, down, qkv = map(kernels.linear, weights, biases)
+        return [out, norms[0], gate_up, getattr(kernels, gate), down, norms[1], qkv][: 7 - ends_in_norm]
+
+    chains = kernels.chain(*stages(kernels)), Kernels.chain(kernels, *stages(kernels)), PLAIN.chain(*stages(PLAIN))
+    kernels.chain(kernels.linear(torch.ones(999, 32)))  # a wider one, made later
+    for rows in (1, 4, 8, 17, 32, 33):
+        x, residuals = torch.randn(rows, 100)[:, :96], torch.randn(rows, 64).repeat(3, 1, 1)
+        fused, one_by_one, plain = (chain(x, residual) for chain, residual in zip(chains, residuals, strict=True))
+        chains[0](x + 1, torch.zeros(rows, 64))  # must not overwrite the result
+        assert torch.equal(fused, one_by_one) and torch.equal(residuals[0], residuals[1])
+        close(fused, plain)
+        close(residuals[0], residuals[2])
+
+
 @pytest.mark.parametrize("with_norm", [False, True])
 def test_rotate_and_store(kernels, with_norm):
     qkv, rotation = torch.randn(5, 10 * 24), torch.polar(torch.ones(1), torch.randn(5, 1, 12))

@@ -31,6 +31,7 @@ _SIGNATURES = {
     "linear_tiles": "ppplllp",
     "add_norm": "ppppllf",
     "gate": "ppll",
+    "run_chain": "pppppllll",
     "rotate_and_store": "pppppplllllf",
     "summarise": "pppppppll",
     "top_ids": "ppplll",

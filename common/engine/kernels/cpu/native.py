@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from common.engine.batch import Visibility
-from common.engine.kernels.cpu.packing import WeightPacker
+from common.engine.kernels.cpu.chain import native_stages
+from common.engine.kernels.cpu.packing import PackedLinear, WeightPacker
 from common.engine.kernels.cpu.portable import PortableKernels
-from common.engine.kernels.plain import ID_GROUP, Attention, Linear, Norm, RowSummary
+from common.engine.kernels.plain import ID_GROUP, Attention, Chain, Linear, Norm, RowSummary, Stage
 
 # As in c/.
 _TILE_ROWS, _FEW_ROWS = 16, 4
+# With more rows than this, Python's share of a chain is small, and its scratch would not be.
+_CHAIN_ROWS = 32
 
 
 class NativeKernels(PortableKernels):
@@ -22,15 +25,12 @@ class NativeKernels(PortableKernels):
         self._library, self._packer = library, WeightPacker()
         library.use_threads(torch.get_num_threads())
         self._has_tiles = bool(library.has_tiles())
+        self._chain_scratch = torch.empty(2, 0)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if (packed := self._packer.pack(weight)) is None:
             return super().linear(weight, bias)
-        outputs = len(weight)
-        if bias is None:
-            return lambda x: self._multiply(x, packed, torch.empty(x.shape[0], outputs))
-        wide_bias = self.parameter(bias)
-        return lambda x: self._multiply(x, packed, torch.empty(x.shape[0], outputs)).add_(wide_bias)
+        return PackedLinear(self._multiply, packed, len(weight), None if bias is None else self.parameter(bias))
 
     def head(self, weight: Tensor) -> Linear:
         if (packed := self._packer.pack(weight)) is None:
@@ -41,12 +41,35 @@ class NativeKernels(PortableKernels):
     def _multiply(self, x: Tensor, packed: Tensor, out: Tensor) -> Tensor:
         x, (rows, inputs) = x.contiguous(), x.shape
         arguments = x.data_ptr(), packed.data_ptr(), out.data_ptr(), rows, inputs, out.shape[1]
-        if self._has_tiles and rows and not (self._few_rows and rows <= _FEW_ROWS):
+        if self._uses_tiles(rows):
             scratch = torch.empty(rows + -rows % _TILE_ROWS, 3 * inputs, dtype=torch.bfloat16)
             self._library.linear_tiles(*arguments, scratch.data_ptr())
         else:
             self._library.linear_vectors(*arguments)
         return out
+
+    def _uses_tiles(self, rows: int) -> bool:
+        return self._has_tiles and rows > (_FEW_ROWS if self._few_rows else 0)
+
+    def chain(self, *stages: Stage) -> Chain:
+        one_by_one = super().chain(*stages)
+        if (native := native_stages(stages, self.gate)) is None:
+            return one_by_one
+        count, outputs, half = len(native), native[-1].outputs, _CHAIN_ROWS * max(stage.outputs for stage in native)
+        if half > self._chain_scratch.shape[1]:
+            self._chain_scratch = torch.empty(2, half)
+        scratch = self._chain_scratch
+
+        def run(x: Tensor, residual: Tensor) -> Tensor:
+            rows, inputs = x.shape
+            if rows > _CHAIN_ROWS or self._uses_tiles(rows):
+                return one_by_one(x, residual)
+            x, out = x.contiguous(), torch.empty(rows, outputs)
+            pointers = x.data_ptr(), residual.data_ptr(), out.data_ptr(), scratch.data_ptr()
+            self._library.run_chain(native, *pointers, count, rows, inputs, half)
+            return out
+
+        return run
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         out, added = torch.empty_like(residual), None if delta is None else delta.data_ptr()

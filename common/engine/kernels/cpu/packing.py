@@ -1,7 +1,9 @@
 """Weights in the layout that c/native.h describes."""
 
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,19 @@ from torch import Tensor
 # As in c/.
 _PANEL, _DEPTH = 16, 32
 _REGION_BYTES = 64 << 20
+
+
+@dataclass
+class PackedLinear:
+    # (rows, weight, out) -> out
+    multiply: Callable[[Tensor, Tensor, Tensor], Tensor]
+    weight: Tensor
+    outputs: int
+    bias: Tensor | None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        out = self.multiply(rows, self.weight, torch.empty(rows.shape[0], self.outputs))
+        return out if self.bias is None else out.add_(self.bias)
 
 
 class WeightPacker:

@@ -12,6 +12,9 @@ typedef void task_function(const void *arguments, long task);
 void run_tasks(task_function *run, const void *arguments, long count);
 long thread_count(void);
 
+void linear_vectors(const float *x, const uint32_t *weights, float *out, long rows, long inputs, long outputs);
+void gate(const float *gate_up, float *out, long rows, long size);
+void add_norm(float *residual, const float *delta, const float *weight, float *out, long rows, long size, float eps);
 int attend_one_each(const float *queries, const float *kv, float *out, const int64_t *first_keys,
                     const int64_t *key_stops, const int64_t *pages, const int64_t *page_starts, long sequences,
                     long page_tokens, long heads, long kv_heads, long dim, long slot_stride, float scale, float cap);
