@@ -29,6 +29,12 @@ def alive(process):
     return False
 
 
+def freeze(process):
+    """Threads stop one by one, and the kernel hangs up on an orphan only if all had stopped."""
+    process.suspend()
+    wait_until(lambda: all(psutil.Process(each.id).status() == psutil.STATUS_STOPPED for each in process.threads()))
+
+
 @contextlib.contextmanager
 def serve(model, cwd, *flags):
     """Gives the launcher, its children and the gRPC address. When the block ends, none of them may be left."""
@@ -56,7 +62,7 @@ def test_a_killed_launcher_leaves_nothing_behind_and_listened_on_loopback_only(t
             assert len(client.generate("hello", Sampling(max_tokens=4, ignore_eos=True)).choices[0].token_ids) == 4
         listeners = [each for child in children for each in child.net_connections() if each.status == "LISTEN"]
         assert {each.laddr.ip.removeprefix("::ffff:") for each in listeners} == {"127.0.0.1"}
-        children[-1].suspend()  # so that it cannot notice by itself
+        freeze(children[-1])  # so that it cannot notice by itself
         launcher.kill()
 
 
