@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -83,10 +83,14 @@ async def until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> None:
 
 
 class Outbox(Generic[Item]):
-    """Putting never waits. What piles up while a message is on its way leaves as one batch."""
+    """Putting never waits. What piles up while a message is on its way leaves as one batch.
 
-    def __init__(self) -> None:
+    Calls `on_relief` whenever it stops being congested, so whoever holds work back needs no polling.
+    """
+
+    def __init__(self, on_relief: Callable[[], None] = lambda: None) -> None:
         self.unsent_bytes = 0
+        self._on_relief = on_relief
         self._items: deque[tuple[Item, int]] = deque()
         self._wake = asyncio.Event()
 
@@ -119,7 +123,10 @@ class Outbox(Generic[Item]):
             item, item_size = self._items.popleft()
             batch.append(item)
             size += item_size
+        was_congested = self.congested
         self.unsent_bytes -= size
+        if was_congested and not self.congested:
+            self._on_relief()
         return batch
 
 

@@ -114,7 +114,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
     async def Attach(self, _: Any, context: Any) -> None:  # type: ignore[override]
         await self._lifecycle.ready.wait()
         owner = next(self._owners)
-        self._outboxes[owner] = Outbox()
+        self._outboxes[owner] = Outbox(self.wake)
         try:
             await until_one_ends(self._obey(context, owner), self._report(context, self._outboxes[owner]))
         except LINK_ERRORS:
@@ -138,10 +138,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
     async def _report(self, context: Any, outbox: Outbox[Event | Fragment]) -> None:
         await context.write(pb.Report(identity=wire.write_identity(self._identity)))
         while True:
-            was_congested = outbox.congested
             items = await outbox.take()
-            if was_congested:
-                self.wake()
             draining = self._lifecycle.stopping.is_set()
             load = self._scheduler.load()._replace(progress=self._progress(), draining=draining, ranks=self.rank_work())
             await context.write(

@@ -64,8 +64,8 @@ class Shipper:
 
 class _Link:
     def __init__(self, destination: str, on_relief: Callable[[], None]) -> None:
-        self.outbox: Outbox[Fragment | KvFrame] = Outbox()
-        self._destination, self._on_relief = destination, on_relief
+        self.outbox: Outbox[Fragment | KvFrame] = Outbox(on_relief)
+        self._destination = destination
         self._unreceipted: deque[list[Fragment | KvFrame]] = deque()
         # The staging buffer, once it has been offered, and the peer's answer.
         self._offered: StagingBuffer | None = None
@@ -83,10 +83,7 @@ class _Link:
 
     async def send(self, stream: Any) -> None:
         while True:
-            was_congested = self.outbox.congested
             items = await self.outbox.take()
-            if was_congested and not self.outbox.congested:
-                self._on_relief()
             self._unreceipted.append(items)
             if (staged := _staged(items)) and not await self._peer_maps(stream, staged[0].data.buffer):
                 await self._requeue_as_bytes(items)
