@@ -20,7 +20,7 @@ import torch
 from common.engine.engine import Engine
 from common.engine.kernels.index_keys import quantise
 from common.engine.step import StepContext
-from common.jobs import Job, Lease, Sampling
+from common.protocol.jobs import Job, Lease, Sampling
 from decode_worker.runner import DecodeRunner
 from decode_worker.step import Continuation, Step
 from splitfill.settings import Assignment, Settings

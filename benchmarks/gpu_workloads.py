@@ -15,8 +15,8 @@ import torch
 from common.engine.head import Head
 from common.engine.kernels.plain import Kernels
 from common.engine.readout import Readout
-from common.jobs import PROMPT, Job, Lease, Scoring
-from common.records import Columns
+from common.protocol.jobs import PROMPT, Job, Lease, Scoring
+from common.protocol.records import Columns
 from splitfill import Client, Sampling, ScoreOptions
 from splitfill._messages import generate_request
 from splitfill.v1.inference_pb2_grpc import InferenceStub

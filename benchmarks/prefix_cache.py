@@ -18,10 +18,10 @@ import torch
 from benchmarks.cpu import MODEL, prompt_source, settled_splitfill
 from benchmarks.targets import Prompt, Target
 from benchmarks.workloads import multiple_choice
+from common.cache.pages import PageAllocator
 from common.engine.engine import Engine
-from common.jobs import Job, Lease, Scoring
-from common.pages import PageAllocator
-from common.records import Columns
+from common.protocol.jobs import Job, Lease, Scoring
+from common.protocol.records import Columns
 from prefill_worker.plan import Plan
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import PrefillRunner

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from common.jobs import Job
+from common.protocol.jobs import Job
 
 _SHORT_TOKENS = 512
 _LONGEST_WAIT_S = 3.0

@@ -8,7 +8,7 @@ import torch
 from common.engine.batch import SequenceRows
 from common.engine.denoiser import Canvas, Denoiser
 from common.engine.engine import Engine
-from common.messages import Event, Fragment
+from common.protocol.messages import Event, Fragment
 from decode_worker.runner import DecodeRunner, Results
 from decode_worker.step import Continuation
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.assembly import Assembler
-from common.jobs import PROMPT, Job
-from common.messages import Fragment, KvFrame, ProtocolError
+from common.protocol.assembly import Assembler
+from common.protocol.jobs import PROMPT, Job
+from common.protocol.messages import Fragment, KvFrame, ProtocolError
 
 
 class ModelTraits(NamedTuple):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.readout import Readout
-from common.jobs import Lease
-from common.messages import Event, Fragment
-from common.pages import Shard
+from common.protocol.jobs import Lease
+from common.protocol.messages import Event, Fragment
 from decode_worker.step import PENDING, Arrival, Continuation, Step
 
 Results = list[Fragment | Event]

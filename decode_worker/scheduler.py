@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from common.jobs import PROMPT, Job, Lease
-from common.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome, ProtocolError
-from common.pages import PageAllocator, PageCopy, StepsInFlight
-from common.records import Tokens
+from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
+from common.protocol.jobs import PROMPT, Job, Lease
+from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome, ProtocolError
+from common.protocol.records import Tokens
 from decode_worker.reservation import ModelTraits, Reservation
 from decode_worker.step import PENDING, Arrival, Continuation, Step
 
@@ -181,7 +181,9 @@ class DecodeScheduler:
             pages = self._pages.share(reservation.pages)
             holder.choices[index] = _Choice(job, index, pages, tokens, length, length, borrows)
         self._pages.release(reservation.pages)
-        self._emit(job, Event(job.lease, Outcome.FILLED))
+        self._emit(
+            job, Event(job.lease, Outcome.FILLED, kv_bytes=length * self._traits.layers * self._traits.row_bytes)
+        )
         for choice in list(holder.choices.values()):
             self._append(choice, reservation.assembled(choice.index))
 

@@ -1,14 +1,14 @@
 """A decode worker, as a service."""
 
+from common.cache.pages import PageAllocator
 from common.engine.engine import Engine, ModelThread
 from common.engine.staging import StagingReader
-from common.intake import Intake
-from common.jobs import Lease
-from common.links import listening, new_server
-from common.messages import Fragment, KvFrame
-from common.pages import PageAllocator
-from common.process import Lifecycle
-from common.worker import Worker
+from common.net.intake import Intake
+from common.net.links import listening, new_server
+from common.protocol.jobs import Lease
+from common.protocol.messages import Fragment, KvFrame
+from common.runtime.process import Lifecycle
+from common.runtime.worker import Worker
 from decode_worker.burst import Burst
 from decode_worker.canvas_runner import CanvasRunner
 from decode_worker.reservation import ModelTraits

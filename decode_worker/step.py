@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from common.jobs import Job
-from common.messages import KvFrame
-from common.pages import PageCopy
-from common.records import Tokens
+from common.cache.pages import PageCopy
+from common.protocol.jobs import Job
+from common.protocol.messages import KvFrame
+from common.protocol.records import Tokens
 
 # In a log, the token that the step in flight will draw.
 PENDING = -1

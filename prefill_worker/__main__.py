@@ -1,3 +1,3 @@
-from common import process
+from common.runtime import process
 
 process.run("prefill_worker.service")

@@ -6,11 +6,11 @@ from typing import Any
 
 import grpc
 
-from common import wire
+from common.cache.pages import Shard
 from common.engine.engine import Engine, ModelThread
-from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
-from common.pages import Shard
-from common.process import Lifecycle, PeerLostError
+from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
+from common.protocol import wire
+from common.runtime.process import Lifecycle, PeerLostError
 from prefill_worker.meter import Meter, MeteredExchange
 from prefill_worker.plan import PlanCodec
 from prefill_worker.rank import Rank

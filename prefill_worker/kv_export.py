@@ -6,11 +6,11 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.engine import Engine
 from common.engine.staging import PIECE_BYTES
-from common.jobs import Job, Lease
-from common.messages import FRAME_BYTES, KvFrame
-from common.pages import Shard
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import FRAME_BYTES, KvFrame
 from prefill_worker.plan import Chunk
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import grpc
 
-from common import wire
+from common.cache.pages import PageAllocator, Shard
 from common.engine.engine import Engine, ModelThread
 from common.engine.memory import chunk_tokens
-from common.jobs import Job
-from common.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
-from common.messages import Event, Identity, Outcome, first_difference
-from common.pages import PageAllocator, Shard
-from common.process import Lifecycle, PeerLostError
-from common.worker import Worker
+from common.net.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
+from common.protocol import wire
+from common.protocol.jobs import Job
+from common.protocol.messages import Event, Identity, Outcome, first_difference
+from common.runtime.process import Lifecycle, PeerLostError
+from common.runtime.worker import Worker
 from prefill_worker.meter import Meter, MeteredExchange
 from prefill_worker.plan import Plan, PlanCodec
 from prefill_worker.prompt import StepLimits

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from common import wire
-from common.jobs import Job, Lease
-from common.pages import PageCopy
+from common.cache.pages import PageCopy
+from common.protocol import wire
+from common.protocol.jobs import Job, Lease
 from splitfill._internal import cluster_pb2 as pb
 
 

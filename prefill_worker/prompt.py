@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from common.jobs import Job
+from common.protocol.jobs import Job
 
 # A cached position costs the head at most, so a step takes this many of them in place of one row.
 REPLAYS_PER_ROW = 4

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from common import wire
 from common.engine.engine import ModelThread
-from common.messages import Event, Fragment
+from common.protocol import wire
+from common.protocol.messages import Event, Fragment
 from prefill_worker.meter import Meter
 from prefill_worker.plan import Plan
 from prefill_worker.runner import PrefillRunner, Results

@@ -9,10 +9,10 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
+from common.cache.pages import Shard
 from common.engine.engine import Engine
 from common.engine.exchange import Exchange
-from common.pages import Shard
-from common.process import PeerLostError
+from common.runtime.process import PeerLostError
 from splitfill._addresses import family_of, split_address
 from splitfill.settings import Settings
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.exchange import Exchange
 from common.engine.readout import Readout
-from common.jobs import PROMPT, Job
-from common.messages import Event, Fragment, KvFrame, not_finite
-from common.pages import Shard
-from common.records import Tokens
+from common.protocol.jobs import PROMPT, Job
+from common.protocol.messages import Event, Fragment, KvFrame, not_finite
+from common.protocol.records import Tokens
 from prefill_worker.kv_export import KvExporter
 from prefill_worker.meter import Meter
 from prefill_worker.plan import Chunk, Plan

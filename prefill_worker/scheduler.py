@@ -3,11 +3,11 @@
 import bisect
 from collections.abc import Callable
 
-from common.jobs import Job, Lease
-from common.messages import Cancel, Event, Load, Outcome
-from common.pages import PageAllocator, PageCopy, StepsInFlight
+from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
+from common.cache.prefix_cache import TOKEN_BYTES, Match, PrefixCache, common_tokens
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import Cancel, Event, Load, Outcome
 from prefill_worker.plan import Chunk, Plan
-from prefill_worker.prefix_cache import TOKEN_BYTES, Match, PrefixCache, common_tokens
 from prefill_worker.prompt import Prompt, StepLimits, share_step
 
 # A prompt waits for a running one only to save at least this many rows.

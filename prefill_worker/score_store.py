@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.cache.pages import PageCopy
 from common.engine.engine import Engine
 from common.engine.models import Model
-from common.jobs import Scoring
-from common.pages import PageCopy
-from common.records import Columns, Records, Tokens, narrow
+from common.protocol.jobs import Scoring
+from common.protocol.records import Columns, Records, Tokens, narrow
 
 _KEPT = Columns(logprob=True, rank=True, entropy=True, top_k=20)
 # Which columns a slot's record has; a top_k of -1 means that there is no record.

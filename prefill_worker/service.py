@@ -1,7 +1,7 @@
 """One rank of a prefill group, as a service."""
 
 from common.engine.engine import Engine, ModelThread
-from common.process import Lifecycle
+from common.runtime.process import Lifecycle
 from prefill_worker import score_store
 from prefill_worker.follower import Follower
 from prefill_worker.leader import Leader

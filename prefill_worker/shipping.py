@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from common import wire
 from common.engine.staging import StagingBuffer
-from common.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
-from common.messages import Event, Fragment, KvFrame, Outcome, Staged
+from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
+from common.protocol import wire
+from common.protocol.messages import Event, Fragment, KvFrame, Outcome, Staged
 from prefill_worker.kv_export import frames_of
-from splitfill._child import SILENCE_LIMIT_S
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import IntakeStub
+from splitfill._launch.child import SILENCE_LIMIT_S
 
 # A lost peer may still read the staged frames that it never acknowledged. After this long, every router has
 # heard that they were not delivered, or has given up on this group, so nothing made from them is accepted.

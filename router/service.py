@@ -10,19 +10,19 @@ from typing import Any
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from common.checkpoint import Checkpoint
-from common.intake import Intake
-from common.jobs import Lease
-from common.links import listening, new_server, until_one_ends
-from common.messages import Fragment, KvFrame
-from common.process import Lifecycle
-from common.security import public_guard
-from router.calls import Calls
-from router.discovery import Discovery
-from router.dispatch import Dispatcher
-from router.grpc_api import SERVICE_NAME, public_server
-from router.placement import Fleet
-from router.validation import ServedModel
-from router.vocabulary import Vocabulary
+from common.net.intake import Intake
+from common.net.links import listening, new_server, until_one_ends
+from common.net.security import public_guard
+from common.protocol.jobs import Lease
+from common.protocol.messages import Fragment, KvFrame
+from common.runtime.process import Lifecycle
+from router.api.grpc_server import SERVICE_NAME, public_server
+from router.fleet.discovery import Discovery
+from router.fleet.dispatch import Dispatcher
+from router.fleet.placement import Fleet
+from router.requests.calls import Calls
+from router.requests.validation import ServedModel
+from router.text.vocabulary import Vocabulary
 from splitfill._addresses import join_address
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from splitfill.errors import SplitfillError, StartupError, UnavailableError
@@ -42,7 +42,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     )
     model = replace(model, denoises=checkpoint.denoising is not None)
     if settings.http:
-        from router.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
+        from router.text.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
 
         model = replace(model, chat_template=ChatTemplate(checkpoint.chat_templates(), checkpoint.special_tokens()))
     if settings.log_requests:
@@ -61,7 +61,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         public_address = join_address(settings.host, settings.grpc_port)
         health = await servers.enter_async_context(listening(public, public_address, guard))
         if settings.http:
-            from router.http.server import serving_http  # a router for gRPC alone needs no HTTP library
+            from router.api.http.server import serving_http  # a router for gRPC alone needs no HTTP library
 
             await servers.enter_async_context(serving_http(calls, settings, _GRACE_S))
         await until_one_ends(

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from splitfill._launch.local import LocalCluster
 from splitfill.errors import (
     AuthenticationError,
     DeadlineExceededError,
@@ -12,7 +13,6 @@ from splitfill.errors import (
     StartupError,
     UnavailableError,
 )
-from splitfill.launcher import LocalCluster
 from splitfill.settings import Settings
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from splitfill._launch.local import LOG_FORMAT, LocalCluster
 from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
-from splitfill.launcher import LOG_FORMAT, LocalCluster
 from splitfill.settings import RaySettings, RoleSettings, Settings, flags_of, variable_of
 
 # Rich would take longer to lay out the help than all else does.
@@ -78,7 +78,7 @@ def _plain_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise  # as from `| head`; Typer leaves quietly
     except (SplitfillError, OSError) as error:
-        from splitfill._commands.terminal import warn
+        from splitfill._cli.terminal import warn
 
         about_file = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}."
         warn(f"Error: {about_file or error}")
@@ -106,7 +106,7 @@ def _launcher(model: str, ray: str | None, ray_cpus: float, **flags: Any) -> Loc
         if ray_cpus != RaySettings.ray_cpus:
             raise StartupError("--ray-cpus is for workers on Ray. Add --ray, or drop it.")
         return LocalCluster(Settings(model, **flags))
-    from splitfill._ray.launcher import RayCluster
+    from splitfill._launch.ray.launcher import RayCluster
 
     return RayCluster(Settings(model, **flags), RaySettings(ray, ray_cpus))
 
@@ -129,7 +129,7 @@ def _add_role(role: str, summary: str) -> None:
     @app.command(role, help=summary, epilog=_VARIABLES)
     @_takes_settings(flags_of(role))
     def run(model: _ModelArgument, **flags: Any) -> None:
-        from splitfill._commands.role import become
+        from splitfill._cli.role import become
 
         own = {flag.name: flags.pop(flag.name, flag.default) for flag in fields(RoleSettings)}
         with _plain_errors():
@@ -149,7 +149,7 @@ def scale(
     ray: Annotated[str, Option(envvar=variable_of("ray"), help="The Ray cluster's HOST:PORT.")] = "auto",
 ) -> None:
     """Change the number of workers of a running `serve --ray`."""
-    from splitfill._ray.connection import rescale
+    from splitfill._launch.ray.connection import rescale
 
     with _plain_errors():
         counts = rescale(ray, model, {"prefill": prefill, "decode": decode})
@@ -181,9 +181,9 @@ def score(
     **flags: Any,
 ) -> None:
     """Score a text, a file or standard input. A terminal gets colours, and anything else JSON Lines."""
-    from splitfill._commands.connection import connected
-    from splitfill._commands.score import Source, run
-    from splitfill._commands.scoring import Options
+    from splitfill._cli.connection import connected
+    from splitfill._cli.score import Source, run
+    from splitfill._cli.scoring import Options
 
     options = Options(input_field, per_token or top_k > 0, top_k, add_special_tokens)
     with _plain_errors(), Source(text, path, form, encoding) as source:
@@ -210,8 +210,8 @@ def generate(
     **flags: Any,
 ) -> None:
     """Continue a prompt, and print the text as it comes."""
-    from splitfill._commands.connection import connected
-    from splitfill._commands.generate import read_prompt, stream
+    from splitfill._cli.connection import connected
+    from splitfill._cli.generate import read_prompt, stream
     from splitfill.options import Sampling
 
     sampling = Sampling(
@@ -232,8 +232,8 @@ def status(
     tls_ca: _TlsCa = None,
 ) -> None:
     """Show a server's workers, queues, KV pools and cache hits. It fails unless the server is ready."""
-    from splitfill._commands.connection import fetch_status
-    from splitfill._commands.status import show
+    from splitfill._cli.connection import fetch_status
+    from splitfill._cli.status import show
 
     with _plain_errors():
         report = fetch_status(url, api_key, tls_ca)

@@ -79,6 +79,7 @@ class Settings:
     cluster_tls_cert: str | None = _flag(None, "PEM certificate for the name 'splitfill': mutual TLS between services.")
     cluster_tls_key: str | None = _flag(None, "PEM private key of --cluster-tls-cert.")
     cluster_tls_ca: str | None = _flag(None, "PEM certificate of the authority that signed --cluster-tls-cert.")
+    same_bits: bool = _flag(False, "On a GPU, give decode the bits of prefill, at a cost. The CPU always does.")
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -141,7 +142,8 @@ _TAKEN_ONLY_BY = {
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers",
     ("prefill",): "cp chunk_tokens rank leader",
     ("router", "prefill"): "prefix_cache",
-    ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port",
+    ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "
+    "same_bits",
 }
 
 

@@ -15,7 +15,7 @@ import psutil
 
 from splitfill import Client, LocalCluster, Settings, StartupError
 from splitfill._addresses import join_address
-from splitfill._ray.launcher import RayCluster
+from splitfill._launch.ray.launcher import RayCluster
 from splitfill.settings import CLUSTER_PORTS, RaySettings, flags_of, variable_of
 
 # Secrets come on standard input, where no other user sees them. When that closes, the service ends.

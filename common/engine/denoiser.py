@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.denoising import Noise, Schedule, noise
+from common.checkpoint.denoising import Noise, Schedule, noise
 from common.engine.kernels.plain import Kernels
 from common.engine.models import DiffusionModel
 from common.engine.scores import score, scratch_bytes
-from common.jobs import Job
-from common.messages import Event, Fragment, not_finite
+from common.protocol.jobs import Job
+from common.protocol.messages import Event, Fragment, not_finite
 
 # The temporaries of a draw, in rows of logits.
 _DRAW_COPIES = 4

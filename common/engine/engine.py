@@ -23,7 +23,7 @@ from common.engine.models import DiffusionModel, Model, load_model
 from common.engine.pool import KvPool, row_words
 from common.engine.staging import StagingBuffer
 from common.engine.step import PackedStep, StepContext
-from common.messages import Identity
+from common.protocol.messages import Identity
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
 

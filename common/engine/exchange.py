@@ -11,11 +11,11 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows
 from common.engine.kernels.plain import Kernels
 from common.engine.pool import KvPool
-from common.pages import Shard
-from common.process import PeerLostError
+from common.runtime.process import PeerLostError
 
 # Heartbeats notice a lost rank long before this; it only has to outlast the slowest step.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)

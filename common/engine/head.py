@@ -13,8 +13,8 @@ from common.engine.kernels.plain import Kernels, Linear, ScoringHead
 from common.engine.readout import Readout
 from common.engine.sampler import sample
 from common.engine.scores import own_score, score, scratch_bytes
-from common.messages import Event, Fragment, not_finite
-from common.records import Columns, narrow
+from common.protocol.messages import Event, Fragment, not_finite
+from common.protocol.records import Columns, narrow
 
 # The sampler's temporaries, in rows of logits.
 _SAMPLER_COPIES = 8

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from common.pages import PageCopy
+from common.cache.pages import PageCopy
 
 
 class TokenState(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from common.jobs import PROMPT, Job, Scoring
-from common.records import Tokens
+from common.protocol.jobs import PROMPT, Job, Scoring
+from common.protocol.records import Tokens
 
 
 class Readout(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from common.engine.kernels.plain import ID_GROUP, Kernels, ScoringHead
-from common.records import Columns
+from common.protocol.records import Columns
 
 
 def score(kernels: Kernels, logits: Tensor, targets: Tensor, columns: Columns, named_ids: Tensor | None) -> Tensor:

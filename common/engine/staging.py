@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.kernels.plain import Kernels, PeerMemory
-from common.messages import Staged, StagingOffer
+from common.protocol.messages import Staged, StagingOffer
 
 # KV leaves the pool in pieces of at most this size.
 PIECE_BYTES = 64 << 20

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows, Visibility, causal, flatten
 from common.engine.exchange import Exchange, GatheredPages
 from common.engine.kernels.index_keys import IndexKeys, Search
 from common.engine.kernels.plain import Attention, Kernels, Selection
 from common.engine.pool import KvPool, unpack
-from common.pages import Shard
 
 
 class StepContext(ABC):

@@ -44,7 +44,7 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class Columns(_message.Message):
-    """The columns of a record, in the order of common/records.py."""
+    """The columns of a record, in the order of common/protocol/records.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -336,10 +336,13 @@ class KvFrame(_message.Message):
     LAYER_COUNT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     STAGED_FIELD_NUMBER: _builtins.int
+    STACK_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     layer_count: _builtins.int
     data: _builtins.bytes
     """For each position, the rows of those layers end to end."""
+    stack: _builtins.int
+    """Which of the model's stacks of like layers the layers are counted in."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -357,10 +360,11 @@ class KvFrame(_message.Message):
         layer_count: _builtins.int = ...,
         data: _builtins.bytes = ...,
         staged: Global___Region | None = ...,
+        stack: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "positions", b"positions", "staged", b"staged"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "first_layer", b"first_layer", "layer_count", b"layer_count", "lease", b"lease", "positions", b"positions", "staged", b"staged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "first_layer", b"first_layer", "layer_count", b"layer_count", "lease", b"lease", "positions", b"positions", "stack", b"stack", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -509,11 +513,13 @@ class Event(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_BYTES_FIELD_NUMBER: _builtins.int
     outcome: _builtins.int
-    """An Outcome of common/messages.py."""
+    """An Outcome of common/protocol/messages.py."""
     choice: _builtins.int
     message: _builtins.str
     cached_tokens: _builtins.int
+    kv_bytes: _builtins.int
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     def __init__(
@@ -524,10 +530,11 @@ class Event(_message.Message):
         choice: _builtins.int | None = ...,
         message: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
+        kv_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "kv_bytes", b"kv_bytes", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
     _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
-from common.messages import Cancel, Event, Fragment, KvFrame, Outcome
-from common.pages import PageAllocator
-from common.records import TOKENS_ONLY, Columns, bare
+from common.cache.pages import PageAllocator
+from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
+from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome
+from common.protocol.records import TOKENS_ONLY, Columns, bare
 from decode_worker import burst
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from splitfill import InvalidRequestError, Sampling
-from splitfill._ray.connection import offline_variables
+from splitfill._launch.ray.connection import offline_variables
 from tests.deploy import manifests
 from tests.deploy.commands import COMMAND, ROOT, alive
 from tests.support import oracle

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from common.process import PeerLostError
+from common.runtime.process import PeerLostError
 from prefill_worker import service as prefill_service
-from router import discovery
+from router.fleet import discovery
 from splitfill import StartupError
 from splitfill.cli import app
 from splitfill.settings import Assignment

@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from common import links
+from common.net import links
 from splitfill import Client, Sampling, ScoreOptions
 from tests.support import oracle
 from tests.support.clusters import in_process

@@ -11,8 +11,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from common import links, worker
 from common.engine.engine import Engine
+from common.net import links
+from common.runtime import worker
 from prefill_worker import service
 from splitfill import (
     AsyncClient,

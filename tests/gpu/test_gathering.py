@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows
 from common.engine.exchange import Exchange, GatheredPages
 from common.engine.kernels.plain import Kernels
 from common.engine.pool import KvPool, TokenState
-from common.pages import Shard
 from prefill_worker import rendezvous
 from splitfill import ScoreOptions
 from tests.support import oracle

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from common.cache.pages import Shard
 from common.engine.batch import FixedVisibility, SequenceRows, bidirectional, causal, join_tables
 from common.engine.kernels.plain import Kernels, Norm
-from common.pages import Shard
 from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_kernels
 from tests.support import sparse
 

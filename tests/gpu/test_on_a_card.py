@@ -14,9 +14,9 @@ from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.readout import Readout
 from common.engine.staging import StagingBuffer
-from common.jobs import PROMPT, Job, Lease, Scoring
-from common.jobs import Sampling as JobSampling
-from common.records import Columns
+from common.protocol.jobs import PROMPT, Job, Lease, Scoring
+from common.protocol.jobs import Sampling as JobSampling
+from common.protocol.records import Columns
 from splitfill import Sampling, ScoreOptions, Settings
 from splitfill.settings import Assignment
 from tests.gpu.backends import needs_card, open_kernels, serving
@@ -31,7 +31,7 @@ READ_STAGED = """
 import asyncio, sys, torch
 from common.engine.kernels.cuda.card import CudaKernels
 from common.engine.staging import StagingReader
-from common.messages import Staged, StagingOffer
+from common.protocol.messages import Staged, StagingOffer
 reader = StagingReader(CudaKernels(0, torch.bfloat16, same_bits=False))
 memory = asyncio.run(reader.map(StagingOffer(*map(bytes.fromhex, sys.argv[1:3]))))
 print(asyncio.run(reader.fetch(memory, [Staged(*map(int, sys.argv[3:]))]))[0].view(torch.int32).tolist())

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from common.engine import staging
 from common.engine.kernels.plain import Kernels, PeerMemory
 from common.engine.staging import Regions, StagingBuffer, StagingReader
-from common.intake import Intake
-from common.jobs import Lease
-from common.links import listening, new_server
-from common.messages import KvFrame, Outcome, Staged
+from common.net.intake import Intake
+from common.net.links import listening, new_server
+from common.protocol.jobs import Lease
+from common.protocol.messages import KvFrame, Outcome, Staged
 from prefill_worker import kv_export, shipping
 from splitfill import Sampling, ScoreOptions
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server

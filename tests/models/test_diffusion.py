@@ -13,8 +13,8 @@ import torch
 from common.checkpoint import Checkpoint
 from common.engine.denoiser import Canvas, Denoiser
 from common.engine.kernels.plain import Kernels
-from common.messages import first_difference
-from router.request import Request
+from common.protocol.messages import first_difference
+from router.fleet.request import Request
 from splitfill import InvalidRequestError, Sampling, ScoreOptions, Settings, SplitfillError
 from tests.support import denoising, oracle
 from tests.support.checkpoints import CANVAS, DENOISING, MAX_LEN, VOCAB_SIZE, edited
@@ -102,7 +102,8 @@ def test_prompt_scores_wait_for_the_first_block(tiny, monkeypatch, overlap):
 
 
 def test_a_request_for_one_token_may_come_before_the_workers(tiny, monkeypatch):
-    monkeypatch.setattr("router.dispatch.DELIVERY_TIMEOUT_S", 1e6)  # a second attempt must not hide a wrong first one
+    # A second attempt must not hide a wrong first one.
+    monkeypatch.setattr("router.fleet.dispatch.DELIVERY_TIMEOUT_S", 1e6)
     sampling = replace(SEEDED, max_tokens=1)
     with ThreadPoolExecutor() as threads, Services() as services:
         settings, prefill, decode = services.settings(tiny("diffusion")), services.address(), services.address()
@@ -149,7 +150,7 @@ def test_an_attempt_that_begins_inside_a_block_goes_on_with_that_block(served, m
             write(self, fragment._replace(positions=fragment.positions[:3], records=fragment.records[:3]))
 
     monkeypatch.setattr(Request, "write", lose_the_rest)
-    monkeypatch.setattr("router.dispatch.DELIVERY_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("router.fleet.dispatch.DELIVERY_TIMEOUT_S", 0.2)
     assert served.client.generate(PROMPT, SEEDED).choices[0].token_ids.tolist() == tokens[: SEEDED.max_tokens]
     assert resumed == list(range(len(PROMPT) + 3, len(PROMPT) + SEEDED.max_tokens))
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.jobs import Job, Lease, Scoring
-from common.messages import Outcome, not_finite
-from common.pages import PageAllocator
-from common.records import Columns
+from common.cache.pages import PageAllocator
+from common.protocol.jobs import Job, Lease, Scoring
+from common.protocol.messages import Outcome, not_finite
+from common.protocol.records import Columns
 from prefill_worker.prompt import StepLimits
 from prefill_worker.scheduler import PrefillScheduler
 

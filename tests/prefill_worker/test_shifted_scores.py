@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 
+from common.cache.pages import PageAllocator
 from common.engine import models
 from common.engine.engine import Engine
 from common.engine.pool import TokenState
-from common.jobs import Job, Lease, Sampling, Scoring
-from common.messages import Cancel, Event, Fragment, Identity, Outcome
-from common.pages import PageAllocator
-from common.records import Columns
+from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.messages import Cancel, Event, Fragment, Identity, Outcome
+from common.protocol.records import Columns
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import PrefillRunner
 from prefill_worker.scheduler import PrefillScheduler
-from router.dispatch import Dispatcher
-from router.items import prepare_items
-from router.placement import Fleet, Peer
-from router.request import Request
-from router.validation import ServedModel
+from router.fleet.dispatch import Dispatcher
+from router.fleet.placement import Fleet, Peer
+from router.fleet.request import Request
+from router.requests.items import prepare_items
+from router.requests.validation import ServedModel
 from splitfill.settings import Assignment, Settings
 from splitfill.v1 import inference_pb2 as pb
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from common.jobs import PROMPT, Job, Lease, Sampling, Scoring
-from common.records import Columns
-from router.output_text import OutputText
-from router.reading import Reader, Span
-from router.request import Request
+from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
+from common.protocol.records import Columns
+from router.fleet.request import Request
+from router.requests.reading import Reader, Span
+from router.text.output_text import OutputText
 from tests.simulation import model
 
 LONGEST = 48

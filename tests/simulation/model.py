@@ -3,7 +3,7 @@ so a score names its request and its position, and one wrong page or shifted row
 
 import numpy as np
 
-from common.records import Columns
+from common.protocol.records import Columns
 
 VOCABULARY = 12
 EOS = 11

@@ -1,13 +1,9 @@
 """The production schedulers around the fake model. A step runs some time after its launch, and is read later still."""
 
-from collections import deque
-
 import numpy as np
 
-from common import wire
-from common.jobs import Job
-from common.messages import Cancel, Fragment, Identity, KvFrame, not_finite
-from common.pages import PageAllocator, Shard
+from common.cache.pages import PageAllocator, Shard
+from common.protocol.messages import Fragment, KvFrame, not_finite
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler
 from decode_worker.step import PENDING
@@ -16,6 +12,7 @@ from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import readouts_of
 from prefill_worker.scheduler import PrefillScheduler
 from tests.simulation import model
+from tests.simulation.shell import Worker
 
 GARBAGE = -1
 
@@ -59,43 +56,6 @@ class Pool(PageAllocator):
         for source, target in copies:
             assert self.references(source) and self.references(target), "a step copied a free page"
             self.contents[target] = list(self.contents[source])
-
-
-class Worker:
-    def __init__(self, world, address, pool, weights):
-        self.world, self.address, self.pool = world, address, pool
-        self.identity = Identity({"weights": weights}, pool.total, pool.page_tokens, world.traits.prefill_tokens)
-        self.streams = {}  # by owner
-        self.launched, self.finished = deque(), deque()
-        self.congested_owners = set()
-
-    def emit(self, job, item):
-        if stream := self.streams.get(job.owner):
-            stream.report(item)
-
-    def congested(self, job):
-        return job.owner in self.congested_owners
-
-    def obey(self, command, owner):
-        if isinstance(command, Job):
-            self.scheduler.add(wire.read_job(wire.write_job(command), owner))
-        elif isinstance(command, Cancel):
-            self.scheduler.cancel(command)
-        else:
-            self.scheduler.flush_cache()
-
-    def launch(self):
-        if len(self.launched) + len(self.finished) < self.world.depth and (step := self.scheduler.plan()):
-            self.launched.append(step)
-            return True
-        return False
-
-    def run(self):
-        step = self.launched.popleft()
-        self.finished.append((step, self.execute(step)))
-
-    def collect(self):
-        self.scheduler.record(*self.finished.popleft())
 
 
 class PrefillGroup(Worker):

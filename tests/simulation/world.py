@@ -4,9 +4,9 @@ import itertools
 import random
 from collections import Counter, deque
 
-from common.messages import Event, Fragment, Outcome
-from router.dispatch import Dispatcher
-from router.placement import Fleet, Peer
+from common.protocol.messages import Event, Fragment, Outcome
+from router.fleet.dispatch import Dispatcher
+from router.fleet.placement import Fleet, Peer
 from splitfill.errors import UnavailableError
 from tests.simulation import model
 from tests.simulation.clients import LONGEST, Client, random_job

@@ -10,7 +10,7 @@ from functools import cache
 
 import httpx
 
-from common.process import Lifecycle
+from common.runtime.process import Lifecycle
 from decode_worker import service as decode_service
 from prefill_worker import service as prefill_service
 from router import service as router_service

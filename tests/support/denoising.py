@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.models.diffusion_gemma.generation_diffusion_gemma import EntropyBoundSampler
 
-from common.denoising import noise
+from common.checkpoint.denoising import noise
 from common.engine.kernels.plain import Kernels
 from tests.support import oracle
 from tests.support.checkpoints import CANVAS, VOCAB_SIZE

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from common.cache.pages import Shard
 from common.engine.batch import SequenceRows, causal
 from common.engine.kernels.index_keys import IndexKeys, Search
-from common.pages import Shard
 
 TOP_K, PAGE = 21, 64
 

@@ -7,8 +7,8 @@ from common.engine.kernels.cpu import cpu_kernels
 from common.engine.readout import Readout
 from common.engine.sampler import sample
 from common.engine.scores import score
-from common.jobs import Job, Lease, Sampling, Scoring
-from common.records import Columns
+from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.records import Columns
 
 KERNELS = cpu_kernels(True)
 LOG = np.array([5, 9, 5, 7, 7, 7, 2], np.int32)

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import Visibility
 from common.engine.kernels.plain import soft_cap
-from common.pages import Shard
 
 # Masked queries go in blocks, so that little is computed only to be masked.
 _QUERY_BLOCK = 256

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.engine.batch import Visibility
 from common.engine.kernels.index_keys import IndexKeys, Search
 from common.engine.kernels.plain import ordering
-from common.pages import Shard
 
 # Products are reduced while they are still in a core's cache.
 _CACHE_BYTES = 1 << 20

@@ -1,0 +1,1 @@
+"""Links between services, and who may use them."""

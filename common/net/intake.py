@@ -1,0 +1,73 @@
+"""The receiving end of prefill's shipments, in routers and decode workers alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from common.net.links import LINK_ERRORS, heard
+from common.protocol import wire
+from common.protocol.jobs import Lease
+from common.protocol.messages import Fragment, KvFrame, ProtocolError, Staged, StagingOffer
+from splitfill._internal import cluster_pb2 as pb
+from splitfill._internal.cluster_pb2_grpc import IntakeServicer
+
+Item = TypeVar("Item")
+
+
+class Staging(Protocol):
+    """Reads from senders' staging buffers. A mapping has `nbytes`, and is opaque otherwise."""
+
+    async def map(self, offer: StagingOffer) -> Any | None: ...
+    async def fetch(self, memory: Any, regions: Sequence[Staged]) -> list[Any]: ...
+    def unmap(self, memory: Any) -> None: ...
+
+
+class Intake(IntakeServicer):
+    """A malformed item fails the lease that it names, and no other."""
+
+    def __init__(
+        self,
+        receive: Callable[[Fragment | KvFrame], None],
+        fail: Callable[[Lease, str], None],
+        staging: Staging | None = None,
+    ) -> None:
+        self._receive, self._fail, self._staging = receive, fail, staging
+
+    async def Deliver(self, _: Any, context: Any) -> None:  # type: ignore[override]
+        memory = None
+        try:
+            async for delivery in heard(context):
+                if delivery.HasField("offer"):
+                    if self._staging and not memory:
+                        memory = await self._staging.map(StagingOffer(delivery.offer.handle, delivery.offer.token))
+                    await context.write(pb.Receipt(mapped=memory is not None))
+                    continue
+                for fragment in self._read(wire.read_fragment, delivery.fragments):
+                    self._receive(fragment)
+                await self._take_frames(self._read(wire.read_frame, delivery.frames), memory)
+                await context.write(pb.Receipt())
+        except LINK_ERRORS:
+            pass  # the sender reports what was lost
+        finally:
+            if self._staging and memory:
+                self._staging.unmap(memory)
+
+    def _read(self, read: Callable[[Any], Item], messages: Iterable[pb.Fragment | pb.KvFrame]) -> Iterator[Item]:
+        for message in messages:
+            try:
+                yield read(message)
+            except ProtocolError as error:
+                self._fail(wire.read_lease(message.lease), str(error))
+
+    async def _take_frames(self, frames: Iterable[KvFrame], memory: Any | None) -> None:
+        staged = []
+        for frame in frames:
+            if not isinstance(frame.data, Staged):
+                self._receive(frame)
+            elif memory and 0 < frame.data.nbytes <= memory.nbytes - frame.data.offset:
+                staged.append(frame)
+            else:
+                self._fail(frame.lease, "A KV frame lies outside its sender's staging buffer.")
+        if self._staging and staged:
+            copies = await self._staging.fetch(memory, [frame.data for frame in staged])
+            for frame, copy in zip(staged, copies, strict=True):
+                self._receive(frame._replace(data=copy))

@@ -1,0 +1,1 @@
+"""What services say to each other, as plain data and on the wire."""

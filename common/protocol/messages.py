@@ -1,0 +1,127 @@
+"""What workers send back, as plain data. Each names its address and never a batch slot."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from common.protocol.jobs import Lease
+from common.protocol.records import Columns, Records
+
+# Bulk data travels in pieces of at most this size; gRPC slows down badly on larger messages.
+FRAME_BYTES = (1 << 20) - 4096
+
+
+class ProtocolError(Exception):
+    """A peer sent something malformed, or at odds with the job."""
+
+
+class Fragment(NamedTuple):
+    lease: Lease
+    choice: int
+    positions: range
+    columns: Columns
+    records: Records
+
+    def pieces(self) -> Iterator["Fragment"]:
+        rows = max(1, FRAME_BYTES // self.records.itemsize)
+        if len(self.positions) <= rows:
+            yield self
+            return
+        for first in range(0, len(self.positions), rows):
+            piece = slice(first, first + rows)
+            yield self._replace(positions=self.positions[piece], records=self.records[piece])
+
+
+class StagingOffer(NamedTuple):
+    """How a process of the same machine maps a sender's staging buffer, and what that buffer begins with."""
+
+    handle: bytes
+    token: bytes
+
+
+class Staged(NamedTuple):
+    """Bytes that lie in the sender's staging buffer."""
+
+    offset: int
+    nbytes: int
+    # The buffer, on the sender's side only.
+    buffer: Any = None
+
+
+class KvFrame(NamedTuple):
+    lease: Lease
+    positions: range
+    layers: range
+    # Bytes, opaque to all but the pools: for each position, the rows of those layers end to end.
+    # An array, a tensor on the receiver's device, or Staged.
+    data: Any
+    # `layers` are counted within this stack of the model's StateLayout.
+    stack: int = 0
+
+
+class Outcome(IntEnum):
+    RESERVED = 1  # decode holds pages for the job, so prefill may ship to it
+    ADMITTED = 2  # prefill has started on the job
+    FILLED = 3  # decode has all that prefill ships
+    DONE = 4  # the worker has sent all that it will
+    RETRACTED = 5  # decode took back the pages of a choice, or of the whole lease
+    UNDELIVERED = 6  # prefill lost its link to the destination
+    FAILED = 7  # the request is at fault, and another attempt would fare no better
+
+
+class Event(NamedTuple):
+    lease: Lease
+    outcome: Outcome
+    choice: int | None = None
+    message: str = ""
+    cached_tokens: int = 0
+    # With FILLED: the KV that arrived.
+    kv_bytes: int = 0
+
+
+class Cancel(NamedTuple):
+    lease: Lease
+    # None: the whole lease.
+    choice: int | None = None
+
+
+class Identity(NamedTuple):
+    """What a worker says of itself when a peer connects."""
+
+    fingerprint: dict[str, str]
+    kv_pages: int
+    page_tokens: int
+    prefill_tokens: int = 1
+    kv_bytes_per_token: int = 0
+    pids: tuple[int, ...] = ()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_pages * self.page_tokens
+
+
+def first_difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """Names a field in which two fingerprints differ."""
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            return f"{name} differs ({ours.get(name, 'unset')} and {theirs.get(name, 'unset')})"
+    return None
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_pages_used: int = 0
+    kv_pages_cached: int = 0
+    progress: int = 0
+    draining: bool = False
+    # For each rank of a prefill group, the fields of a RankWork.
+    ranks: tuple[dict[str, float], ...] = ()
+
+
+def not_finite(lease: Lease, position: int) -> Event:
+    message = (
+        f"The model computed NaN or infinity at or before position {position}. "
+        "Check the weights; in float16, try --dtype bfloat16."
+    )
+    return Event(lease, Outcome.FAILED, message=message)

@@ -1,0 +1,174 @@
+"""Plain data to and from the protos between services. Malformed input raises ProtocolError."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.messages import Cancel, Event, Fragment, Identity, KvFrame, Load, Outcome, ProtocolError, Staged
+from common.protocol.records import Columns
+from splitfill._internal import cluster_pb2 as pb
+
+# Part of every fingerprint. Raise it with any change that an older service would misread.
+PROTOCOL_VERSION = 3
+_RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
+_WIDEST_RECORD = 1 << 16
+_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+
+
+def write_lease(lease: Lease) -> pb.Lease:
+    return pb.Lease(request=lease.request, attempt=lease.attempt)
+
+
+def read_lease(message: pb.Lease) -> Lease:
+    return Lease(message.request, message.attempt)
+
+
+def write_positions(positions: range) -> pb.Positions:
+    return pb.Positions(start=positions.start, stride=positions.step, count=len(positions))
+
+
+def read_positions(message: pb.Positions) -> range:
+    if not message.stride:
+        raise ProtocolError("Positions have a stride of 0.")
+    return range(message.start, message.start + message.count * message.stride, message.stride)
+
+
+def _read_columns(message: pb.Columns) -> Columns:
+    if message.top_k + message.named > _WIDEST_RECORD:
+        raise ProtocolError(f"A record claims {message.top_k + message.named} alternatives.")
+    return Columns(message.logprob, message.rank, message.entropy, message.top_k, message.named)
+
+
+def _read_array(data: bytes, dtype: np.dtype[Any], count: int | None = None) -> NDArray[Any]:
+    if len(data) % dtype.itemsize or (count is not None and len(data) != count * dtype.itemsize):
+        raise ProtocolError(f"{len(data)} bytes do not make the expected rows of {dtype.itemsize} bytes.")
+    return np.frombuffer(data, dtype)
+
+
+def _write_scoring(scoring: Scoring) -> pb.Scoring:
+    return pb.Scoring(
+        columns=pb.Columns(**scoring.columns._asdict()),
+        start=scoring.start,
+        temperature=scoring.temperature,
+        as_sampled=scoring.as_sampled,
+        named_ids=scoring.named_ids.tobytes(),
+        named_start=scoring.named_start,
+    )
+
+
+def _read_scoring(message: pb.Scoring) -> Scoring:
+    columns = _read_columns(message.columns)
+    named = np.empty((1, 0), np.int32)
+    if columns.named:
+        named = _read_array(message.named_ids, np.dtype(("<i4", (columns.named,))))
+    return Scoring(columns, message.start, message.temperature, message.as_sampled, named, message.named_start)
+
+
+def write_job(job: Job) -> pb.Job:
+    return pb.Job(
+        lease=write_lease(job.lease),
+        tokens=job.tokens.tobytes(),
+        prompt_length=job.prompt_length,
+        choices=job.choices,
+        sampling=pb.Sampling(**{name: getattr(job.sampling, name) for name in _SAMPLING_FIELDS}),
+        prompt_scoring=_write_scoring(job.prompt_scoring),
+        output_scoring=_write_scoring(job.output_scoring),
+        arrival_s=job.arrival_s,
+        destination=job.destination,
+        ships_kv=job.ships_kv,
+        cache_salt=job.cache_salt,
+    )
+
+
+def read_job(message: pb.Job, owner: int = 0) -> Job:
+    sampling = {name: getattr(message.sampling, name) for name in _SAMPLING_FIELDS}
+    sampling |= {"stop_ids": frozenset(sampling["stop_ids"]), "logit_bias": dict(sampling["logit_bias"])}
+    return Job(
+        lease=read_lease(message.lease),
+        tokens=_read_array(message.tokens, np.dtype("<i4")),
+        prompt_length=message.prompt_length,
+        choices=tuple(message.choices),
+        sampling=Sampling(**sampling),
+        prompt_scoring=_read_scoring(message.prompt_scoring),
+        output_scoring=_read_scoring(message.output_scoring),
+        arrival_s=message.arrival_s,
+        destination=message.destination,
+        ships_kv=message.ships_kv,
+        cache_salt=message.cache_salt,
+        owner=owner,
+    )
+
+
+def write_fragment(fragment: Fragment) -> pb.Fragment:
+    return pb.Fragment(
+        lease=write_lease(fragment.lease),
+        choice=fragment.choice,
+        positions=write_positions(fragment.positions),
+        columns=pb.Columns(**fragment.columns._asdict()),
+        records=fragment.records.tobytes(),
+    )
+
+
+def read_fragment(message: pb.Fragment) -> Fragment:
+    columns, positions = _read_columns(message.columns), read_positions(message.positions)
+    records = _read_array(message.records, columns.dtype, len(positions))
+    return Fragment(read_lease(message.lease), message.choice, positions, columns, records)
+
+
+def write_frame(frame: KvFrame) -> pb.KvFrame:
+    data, staged = frame.data, isinstance(frame.data, Staged)
+    return pb.KvFrame(
+        lease=write_lease(frame.lease),
+        positions=write_positions(frame.positions),
+        stack=frame.stack,
+        first_layer=frame.layers.start,
+        layer_count=len(frame.layers),
+        data=b"" if staged else data.tobytes(),
+        staged=pb.Region(offset=data.offset, size=data.nbytes) if staged else None,
+    )
+
+
+def read_frame(message: pb.KvFrame) -> KvFrame:
+    layers = range(message.first_layer, message.first_layer + message.layer_count)
+    region = message.staged
+    data = Staged(region.offset, region.size) if message.HasField("staged") else np.frombuffer(message.data, np.uint8)
+    return KvFrame(read_lease(message.lease), read_positions(message.positions), layers, data, message.stack)
+
+
+def write_event(event: Event) -> pb.Event:
+    values: dict[str, Any] = event._asdict() | {"lease": write_lease(event.lease)}
+    return pb.Event(**values)
+
+
+def read_event(message: pb.Event) -> Event:
+    try:
+        outcome = Outcome(message.outcome)
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+    choice = message.choice if message.HasField("choice") else None
+    return Event(read_lease(message.lease), outcome, choice, message.message, message.cached_tokens, message.kv_bytes)
+
+
+def write_cancel(cancel: Cancel) -> pb.Cancel:
+    return pb.Cancel(lease=write_lease(cancel.lease), choice=cancel.choice)
+
+
+def read_cancel(message: pb.Cancel) -> Cancel:
+    return Cancel(read_lease(message.lease), message.choice if message.HasField("choice") else None)
+
+
+def write_identity(identity: Identity) -> pb.Identity:
+    return pb.Identity(**identity._asdict())
+
+
+def read_identity(message: pb.Identity) -> Identity:
+    identity = Identity(*(getattr(message, name) for name in Identity._fields))
+    return identity._replace(fingerprint=dict(message.fingerprint), pids=tuple(message.pids))
+
+
+def read_load(message: pb.Load) -> Load:
+    load = Load(*(getattr(message, name) for name in Load._fields))
+    return load._replace(ranks=tuple({name: getattr(rank, name) for name in _RANK_WORK} for rank in message.ranks))

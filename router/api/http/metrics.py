@@ -1,0 +1,51 @@
+"""The whole cluster for Prometheus. Workers report to the router with every heartbeat."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.fleet.placement import Peer
+from router.requests.calls import Calls
+
+_WORKER_GAUGES: dict[str, tuple[str, Callable[[Peer], float]]] = {
+    "up": ("Whether the worker takes jobs.", lambda peer: peer.usable),
+    "running": ("Sequences that the worker is computing.", lambda peer: peer.load.running),
+    "waiting": ("Sequences that wait on the worker.", lambda peer: peer.load.waiting),
+    "kv_pages": ("Pages in the KV pool.", lambda peer: peer.identity.kv_pages),
+    "kv_pages_used": ("Pages that open requests hold.", lambda peer: peer.load.kv_pages_used),
+    "kv_pages_cached": ("Pages that only the prefix cache holds.", lambda peer: peer.load.kv_pages_cached),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def collect(self) -> Iterator[Metric]:
+        dispatcher, statistics = self._calls.dispatcher, self._calls.statistics
+        yield GaugeMetricFamily("splitfill_ready", "Whether /ready answers 200.", self._calls.obstacle() is None)
+        yield GaugeMetricFamily("splitfill_open_prompts", "Prompts that the router holds.", dispatcher.open_requests)
+        requests = CounterMetricFamily("splitfill_requests", "Requests, by how they ended.", labels=["outcome"])
+        for outcome, count in statistics.requests.items():
+            requests.add_metric([outcome], count)
+        yield requests
+        for name, meaning, total in (
+            ("prompt_tokens", "Prompt tokens.", statistics.prompt_tokens),
+            ("cached_tokens", "Prompt tokens that came from the prefix cache.", statistics.cached_tokens),
+            ("output_tokens", "Generated tokens.", statistics.output_tokens),
+            ("retractions", "Sequences put back to wait, for want of KV pages.", dispatcher.retractions),
+            ("worker_losses", "Workers that died, froze or left.", dispatcher.worker_losses),
+            ("kv_transfers", "Prompts handed from prefill to decode.", dispatcher.kv_transfers),
+            ("kv_transfer_bytes", "KV of those prompts.", dispatcher.kv_transfer_bytes),
+            ("kv_transfer_seconds", "From the start of their prefill until all KV arrived.", dispatcher.kv_transfer_s),
+            ("transfer_failures", "Attempts whose KV or scores did not arrive.", dispatcher.transfer_failures),
+        ):
+            yield CounterMetricFamily(f"splitfill_{name}", meaning, total)
+        for histogram in (statistics.request_s, statistics.first_token_s, statistics.between_tokens_s):
+            yield from histogram.collect()
+        for name, (meaning, read) in _WORKER_GAUGES.items():
+            gauge = GaugeMetricFamily(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
+            for peer in dispatcher.fleet.peers:
+                gauge.add_metric([peer.role, peer.address], read(peer))
+            yield gauge

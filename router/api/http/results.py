@@ -1,0 +1,71 @@
+"""A call's parts, sorted by prompt and choice. A streamed event renders the new ones, a plain reply all."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from common.protocol.jobs import PROMPT
+from router.api.http.encoding import Array
+from router.requests.calls import Part
+from router.requests.reading import Span
+from splitfill.results import Usage
+
+# The size of a span that renders in about two milliseconds.
+SPAN_BYTES = 16 << 10
+
+
+class Spans(list[Span]):
+    """Consecutive positions of a prompt, of a choice, or of both."""
+
+    def add(self, span: Span) -> None:
+        """Joins short spans, since rendering has a cost for each."""
+        last = self[-1] if self else None
+        if last is None or last.scored != span.scored or last.records.nbytes + span.records.nbytes > SPAN_BYTES // 4:
+            self.append(span)
+        else:
+            records = np.frombuffer(last.records.tobytes() + span.records.tobytes(), span.records.dtype)
+            texts = None if span.texts is None else (last.texts or []) + span.texts
+            self[-1] = span._replace(start=last.start, records=records, texts=texts)
+
+    def since(self, position: int) -> "Spans":
+        return Spans(span.cut(position, span.stop) for span in self if span.stop > position)
+
+    def rows(self, render: Callable[[Span], list[Any]]) -> Array:
+        return Array(render(span) for span in self if len(span.records))
+
+    @property
+    def token_ids(self) -> Array:
+        return self.rows(lambda span: span.records["token_ids"].tolist())
+
+    @property
+    def text(self) -> str:
+        return "".join(chain.from_iterable(span.texts or () for span in self))
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self[-1].finish_reason if self else None
+
+
+@dataclass
+class Results:
+    """Of one prompt."""
+
+    index: int
+    prompt: Spans = field(default_factory=Spans)
+    outputs: dict[int, Spans] = field(default_factory=dict)
+    usage: Usage | None = None
+
+
+def gather(parts: Iterable[Part], by_prompt: dict[int, Results]) -> dict[int, Results]:
+    for index, content in parts:
+        results = by_prompt.get(index) or by_prompt.setdefault(index, Results(index))
+        if isinstance(content, Usage):
+            results.usage = content
+        elif content.choice == PROMPT:
+            results.prompt.add(content)
+        else:
+            results.outputs.setdefault(content.choice, Spans()).add(content)
+    return by_prompt

@@ -1,0 +1,204 @@
+"""The HTTP server and its routes."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from router.api.http.bodies import Body, parse, receive
+from router.api.http.chat import Chat, ChatRequest
+from router.api.http.completions import CompletionRequest, Completions
+from router.api.http.dialect import Dialect
+from router.api.http.gate import Gate
+from router.api.http.label_scores import LabelScoreRequest, LabelScores
+from router.api.http.metrics import Metrics
+from router.api.http.sglang import Sglang, SglangRequest
+from router.api.http.token_api import TokenApi, TokenRequest
+from router.api.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from router.api.http.transport import CallResponse, error_response, json_response
+from router.fleet.placement import Peer
+from router.requests.calls import Calls, request_id
+from router.requests.validation import ServedModel
+from splitfill.errors import SplitfillError, StartupError
+from splitfill.settings import Settings
+
+# Given a body and the model, it makes a Dialect or the whole reply.
+_Translate = Callable[[Any, ServedModel], object]
+_ROUTES: list[tuple[str, str, type[Body], _Translate]] = [
+    ("/v1/completions", "Score or continue prompts (OpenAI, vLLM)", CompletionRequest, Completions),
+    ("/v1/chat/completions", "Answer messages (OpenAI, vLLM)", ChatRequest, Chat),
+    ("/inference/v1/generate", "Token ids in and out (vLLM)", TokenRequest, TokenApi),
+    ("/generate", "Score or continue prompts (SGLang)", SglangRequest, Sglang),
+    ("/v1/score", "Score labels after a query and each item (SGLang)", LabelScoreRequest, LabelScores),
+    ("/tokenize", "Text or messages to token ids (vLLM)", TokenizeRequest, tokenize),
+    ("/detokenize", "Token ids to text (vLLM)", DetokenizeRequest, detokenize),
+]
+# A larger body is parsed on a thread, so that it holds up no stream.
+_INLINE_BYTES = 1 << 14
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+def build_app(calls: Calls, settings: Settings) -> FastAPI:
+    app = FastAPI(title="Splitfill", redoc_url=None)
+    with contextlib.suppress(PackageNotFoundError):
+        app.version = version("splitfill")
+    app.add_middleware(Gate, api_key=settings.api_key)
+    model, dispatcher, started = calls.model, calls.dispatcher, int(time.time())
+
+    @app.exception_handler(SplitfillError)
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: SplitfillError | HTTPException) -> Response:
+        if isinstance(error, SplitfillError):
+            return error_response(error.http_status, str(error))
+        message, path = error.detail, request.scope["path"][:200]
+        if allowed := (error.headers or {}).get("Allow"):
+            message = f"{path} takes {allowed}, not {request.method}."
+        elif "endpoint" not in request.scope:
+            message = f"There is no route {path}. /docs lists the routes; OpenAI's clients need a URL that ends in /v1."
+        response = error_response(error.status_code, message)
+        response.headers.update(error.headers or {})
+        return response
+
+    for path, summary, schema, translate in _ROUTES:
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
+        described = {"requestBody": {"required": True, "content": content}}
+        app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate))
+    app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
+
+    @app.post("/flush_cache")  # SGLang's name
+    @app.post("/reset_prefix_cache")  # vLLM's
+    async def flush_cache() -> Response:
+        dispatcher.fleet.flush_cache()
+        return json_response({"status": "flushed"})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitfill"}
+        return json_response({"object": "list", "data": [card | {"max_model_len": model.max_model_len}]})
+
+    @app.get("/health")  # clients take a 200 from it to mean ready
+    @app.get("/ready")
+    async def ready() -> Response:
+        obstacle = calls.obstacle()
+        return error_response(503, obstacle) if obstacle else json_response({"status": "ready"})
+
+    @app.get("/live")
+    async def live() -> Response:
+        return json_response({"status": "live"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(Metrics(calls)), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/status")
+    async def status() -> Response:
+        return json_response(
+            {
+                "model": model.name,
+                "ready": calls.obstacle() is None,
+                "requests": dispatcher.open_requests,
+                "grpc_port": settings.grpc_port,
+                "grpc_tls": bool(settings.tls_cert),
+                "prompt_tokens": calls.statistics.prompt_tokens,
+                "cached_tokens": calls.statistics.cached_tokens,
+                "output_tokens": calls.statistics.output_tokens,
+                "retractions": dispatcher.retractions,
+                "worker_losses": dispatcher.worker_losses,
+                "workers": [_worker_status(peer) for peer in dispatcher.fleet.peers],
+            }
+        )
+
+    return app
+
+
+def _endpoint(calls: Calls, schema: type[Body], translate: _Translate) -> Callable[[Request], Any]:
+    def read(data: bytearray) -> object:
+        return translate(parse(data, schema), calls.model)
+
+    async def answer(request: Request) -> Response:
+        try:
+            data = await receive(request)
+            outcome = read(data) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(read, data)
+        except (SplitfillError, HTTPException) as error:
+            status = error.status_code if isinstance(error, HTTPException) else error.http_status
+            calls.refused(request.state.request_id, status)
+            raise
+        if not isinstance(outcome, Dialect):
+            return json_response(outcome)
+        if outcome.offered_id:
+            request.state.request_id = request_id(outcome.offered_id)
+        call = await outcome.start(calls, request.state.request_id)
+        return CallResponse(call, outcome.reply(call), events=outcome.streams)
+
+    return answer
+
+
+def _with_schemas(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """FastAPI does not parse the bodies, so it does not know them."""
+    _, schemas = models_json_schema([(schema, "validation") for _, _, schema, _ in _ROUTES], ref_template=_SCHEMAS)
+    key = {"apiKey": {"type": "http", "scheme": "bearer"}}
+    components = {"schemas": schemas["$defs"], "securitySchemes": key}
+    return describe() | {"components": components, "security": [{}, {"apiKey": []}]}
+
+
+def _worker_status(peer: Peer) -> dict[str, object]:
+    identity = peer.identity
+    return {
+        "role": peer.role,
+        "address": peer.address,
+        "pids": [] if peer.problem else identity.pids,
+        "problem": peer.problem,
+        **peer.load._asdict(),
+        "kv_pages_total": identity.kv_pages,
+        "kv_page_tokens": identity.page_tokens,
+        "kv_bytes_per_token": identity.kv_bytes_per_token,
+        "weight_version": identity.fingerprint.get("weights"),
+    }
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the service handles them
+
+
+@contextlib.asynccontextmanager
+async def serving_http(calls: Calls, settings: Settings, grace_s: float) -> AsyncIterator[None]:
+    host, port = settings.host, settings.port
+    # asyncio turns Nagle's delay off only on sockets that name TCP as their protocol.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from None
+    config = uvicorn.Config(
+        build_app(calls, settings),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # longer than clients keep idle connections, so none is closed under a request
+        timeout_graceful_shutdown=int(grace_s),
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

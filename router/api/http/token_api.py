@@ -1,0 +1,80 @@
+"""vLLM's POST /inference/v1/generate: token ids in and out."""
+
+import base64
+import io
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from router.api.http.bodies import Ids, Int64, Many
+from router.api.http.logprobs import Logprobs
+from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
+from router.api.http.results import Results, Spans
+from router.requests.validation import ServedModel
+from splitfill.errors import InvalidRequestError
+
+_PADDING = -1
+
+
+class TokenSamplingParams(SamplingFields):
+    max_tokens: Int64 | None = None
+    logprobs: Int64 | None = None
+    prompt_logprob_token_ids: Many[Ids] | None = None
+    detokenize: bool = True  # there is no text either way
+
+
+class TokenRequest(CallFields):
+    token_ids: Ids = Field(description="a list of token ids")
+    sampling_params: TokenSamplingParams = TokenSamplingParams()
+
+
+class TokenApi(OpenAiStyle[TokenRequest]):
+    def __init__(self, body: TokenRequest, model: ServedModel) -> None:
+        asked = body.sampling_params
+        super().__init__(body, model, asked)
+        self._rows = asked.prompt_logprob_token_ids
+        prompt_scores = asked.prompt_scores(None if self._rows is None else 0)
+        if prompt_scores and self._rows is not None:
+            self._check_rows(self._rows, len(body.token_ids) - prompt_scores.start)
+            named = [[0 if token == _PADDING else token for token in row] for row in self._rows]
+            prompt_scores = replace(prompt_scores, named_ids_by_position=named)
+        output_scores = asked.output_scores(0 if asked.logprob_token_ids else asked.logprobs)
+        self._shapes = output_scores and Logprobs(None, asked.logprobs, asked.logprob_token_ids)
+        output_scores = output_scores and replace(output_scores, rank=True)
+        self.translate([body.token_ids], prompt_scores, output_scores, return_text=False)
+
+    def head(self) -> dict[str, Any]:
+        return {"request_id": self.call.id, "model": self.model.name, "created": self.created, "output_mode": "tokens"}
+
+    def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
+        logprobs = self._shapes and {"content": output.rows(self._shapes.with_ranks)}
+        return {"token_ids": output.token_ids, "logprobs": logprobs}
+
+    def beside_choices(self, results: Results) -> dict[str, Any]:
+        beside = super().beside_choices(results)
+        if self._rows is not None:
+            beside["prompt_token_id_logprobs"] = _named_scores(results.prompt, self._rows)
+        return beside if self.streams else {"prompt_logprobs": None} | beside
+
+    def _check_rows(self, rows: list[list[int]], positions: int) -> None:
+        if self.streams:
+            raise InvalidRequestError("prompt_logprob_token_ids gives one array, which cannot stream. Drop stream.")
+        if len(rows) != positions or not all(rows):
+            raise InvalidRequestError(
+                f"prompt_logprob_token_ids must have {max(0, positions)} lists, none of them empty: "
+                "one for each token after position prompt_logprob_start."
+            )
+
+
+def _named_scores(prompt: Spans, rows: list[list[int]]) -> str:
+    """A float32 .npy file in base64."""
+    scored = [span.records["named_logprobs"] for span in prompt if span.scored]
+    scores = np.concatenate(scored) if scored else np.empty((0, 0), np.float32)
+    for its_scores, row in zip(scores, rows, strict=True):
+        if _PADDING in row:
+            its_scores[np.flatnonzero(np.equal(row, _PADDING))] = -np.inf
+    file = io.BytesIO()
+    np.save(file, scores, allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()

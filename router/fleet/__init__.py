@@ -1,0 +1,1 @@
+"""The workers, and the attempts that run on them."""

@@ -1,0 +1,154 @@
+"""The workers that a router knows, and which of them a job should go to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import Cancel, Identity, Load, first_difference
+from router.fleet.affinity import SentPrefixes, prefix_hashes
+from splitfill.errors import InvalidRequestError
+
+# Jobs that a router keeps on one worker. The rest wait in the router, where any worker can take them.
+WINDOW = 512
+# The part of a fingerprint that only a worker can know.
+_WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits")
+
+# Sending a job away from its prefix must save this many queued tokens for each token that it has to recompute.
+_AFFINITY = 4
+
+Fingerprint = dict[str, str]
+
+
+class FlushCache:
+    """Tells a worker to forget every cached prefix."""
+
+
+Command = Job | Cancel | FlushCache
+
+
+@dataclass(eq=False)
+class Peer:
+    role: Literal["prefill", "decode"]
+    address: str
+    # None unless the worker is attached.
+    send: Callable[[Command], None] | None = None
+    # The last that it presented, kept while it is away.
+    identity: Identity = field(default_factory=lambda: Identity({}, 0, 0))
+    load: Load = field(default_factory=Load)
+    # Why it cannot be used.
+    problem: str | None = "not connected yet"
+    # This router's leases on it, with the tokens that each has to compute or hold.
+    leases: dict[Lease, int] = field(default_factory=dict)
+    leased_tokens: int = 0
+    prefixes: SentPrefixes = field(default_factory=SentPrefixes)
+
+    @property
+    def usable(self) -> bool:
+        return self.problem is None and not self.load.draining
+
+    def assign(self, job: Job, tokens: int) -> None:
+        self.leases[job.lease] = tokens
+        self.leased_tokens += tokens
+        self.tell(job)
+
+    def forget(self, lease: Lease) -> None:
+        self.leased_tokens -= self.leases.pop(lease, 0)
+
+    def tell(self, command: Command) -> None:
+        if self.send:
+            self.send(command)
+
+
+class Fleet:
+    def __init__(
+        self, fingerprint: Fingerprint, peers: list[Peer], caching: bool = True, prefill_tokens: int = 1
+    ) -> None:
+        """`prefill_tokens` is what the model's prefill yields. A request may come before any worker has said so."""
+        self._fingerprint, self._caching, self._prefill_tokens = fingerprint, caching, prefill_tokens
+        self.peers = peers
+
+    def assign(self, job: Job, candidates: list[Peer]) -> Peer:
+        """To the least loaded worker, or to the prefill group that has the job's prefix unless it is far behind."""
+        choice_matters = self._caching and candidates[0].role == "prefill" and self._prefill_groups() > 1
+        hashes = prefix_hashes(job) if choice_matters else []
+        work = {peer: len(job.tokens) - peer.prefixes.matched_tokens(hashes) for peer in candidates}
+        peer = min(candidates, key=lambda peer: (peer.leased_tokens + _AFFINITY * work[peer], len(peer.prefixes)))
+        peer.prefixes.remember(hashes, peer.identity.kv_tokens)
+        peer.assign(job, work[peer])
+        return peer
+
+    def flush_cache(self) -> None:
+        for peer in self.peers:
+            peer.prefixes.clear()
+            peer.tell(FlushCache())
+
+    def refusal(self, identity: Identity) -> str | None:
+        theirs = {name: value for name, value in identity.fingerprint.items() if name not in _WORKER_FIELDS}
+        difference = first_difference(self._fingerprint, theirs)
+        return difference and f"it does not match the router: {difference}"
+
+    def needs_decode(self, job: Job) -> bool:
+        yielded = min((peer.identity.prefill_tokens for peer in self.peers if peer.role == "prefill"), default=1)
+        return bool(job.choices) and job.longest - len(job.tokens) > min(yielded, self._prefill_tokens)
+
+    def longest_generation(self) -> int | None:
+        """A choice may have to be prefilled again at any length, so it must fit both kinds of pool."""
+        return min(filter(None, map(self._largest_pool, ("prefill", "decode"))), default=None)
+
+    def check_fit(self, job: Job) -> None:
+        """Refuses what could never run, going by the pools seen so far."""
+        if not self.needs_decode(job):
+            tokens, pool, what = job.rows, self._largest_pool("prefill"), "The prompt needs"
+        elif any(peer.role == "decode" for peer in self.peers):
+            tokens, pool, what = job.longest, self.longest_generation(), "The prompt and max_tokens need"
+        else:
+            raise InvalidRequestError(
+                "This server has no decode worker. Lower max_tokens, or start it with --decode 1."
+            )
+        if pool is not None and tokens > pool:
+            raise InvalidRequestError(
+                f"{what} KV for {tokens} tokens, but a pool holds {pool}. "
+                "Shorten the request, or start the server with a larger --kv-tokens."
+            )
+
+    def prefill_candidates(self, job: Job, fingerprint: Fingerprint | None) -> list[Peer]:
+        return self._candidates("prefill", job.rows, fingerprint)
+
+    def decode_candidates(self, job: Job, fingerprint: Fingerprint | None) -> list[Peer]:
+        """Only those that some prefill group can feed."""
+        peers = self._candidates("decode", job.longest, fingerprint)
+        return [peer for peer in peers if self.prefill_candidates(job, peer.identity.fingerprint)]
+
+    def obstacle(self) -> str | None:
+        """Why some requests could not be served now, if that is so."""
+        usable = {role: self._candidates(role, 0, None) for role in ("prefill", "decode")}
+        for role, peers in usable.items():
+            known = [peer for peer in self.peers if peer.role == role]
+            if not peers and (known or role == "prefill"):
+                reasons = [f"{peer.address}: {peer.problem or 'draining'}" for peer in known]
+                return f"No {role} worker is usable ({'; '.join(reasons[:4])})."
+        differences = [
+            first_difference(prefill.identity.fingerprint, decode.identity.fingerprint)
+            for prefill in usable["prefill"]
+            for decode in usable["decode"]
+        ]
+        if differences and all(differences):
+            return f"No prefill group matches a decode worker: {differences[0]}."
+        return None
+
+    def _candidates(self, role: str, tokens: int, fingerprint: Fingerprint | None) -> list[Peer]:
+        return [
+            peer
+            for peer in self.peers
+            if peer.role == role
+            and peer.usable
+            and tokens <= peer.identity.kv_tokens
+            and fingerprint in (None, peer.identity.fingerprint)
+        ]
+
+    def _prefill_groups(self) -> int:
+        return sum(peer.role == "prefill" for peer in self.peers)
+
+    def _largest_pool(self, role: str) -> int | None:
+        return max((peer.identity.kv_tokens for peer in self.peers if peer.role == role), default=0) or None

@@ -1,0 +1,88 @@
+"""One prompt's results across all its attempts. What is released here is final."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from common.protocol.assembly import Assembler
+from common.protocol.jobs import PROMPT, Job, Lease
+from common.protocol.messages import Fragment, ProtocolError
+from splitfill.errors import SplitfillError
+
+
+class Request:
+    """`job` is the request as it arrived. `on_change` is called when there is something new to read."""
+
+    def __init__(self, job: Job, on_change: Callable[["Request"], None]) -> None:
+        self.job, self.on_change = job, on_change
+        self.id = job.lease.request
+        self.prompt = Assembler(job.scored_prompt, job.prompt_scoring.columns, job.tokens)
+        output_positions = range(job.prompt_length, job.longest)
+        self.outputs = {choice: Assembler(output_positions, job.output_scoring.columns) for choice in job.choices}
+        self.finish_reasons: dict[int, Literal["stop", "length"]] = {}
+        # Choices that have changed since the reader last looked.
+        self.unread: set[int] = set()
+        self.ended = False
+        self.error: SplitfillError | None = None
+        self.attempts_opened = 0
+        self.retractions = 0
+        self.worker_losses = 0
+        self.delivery_failures = 0
+        self.cached_tokens: int | None = None
+        self.weight_version = ""
+
+    @property
+    def has_results(self) -> bool:
+        return self.prompt.released > max(1, self.prompt.positions.start) or any(map(self._has_output, self.outputs))
+
+    def write(self, fragment: Fragment) -> None:
+        if fragment.choice == PROMPT:
+            self.prompt.write(fragment)
+            changed = bool(self.prompt.release())
+            choices: Iterable[int] = self.outputs if changed else ()
+        elif fragment.choice not in self.outputs:
+            raise ProtocolError(f"A fragment names choice {fragment.choice}, which the request does not have.")
+        else:
+            self.outputs[fragment.choice].write(fragment)
+            changed, choices = False, [fragment.choice]
+        # Output waits for the prompt's scores, so a choice that has output never needs them again.
+        if self.prompt.complete:
+            changed |= any([self._release(choice) for choice in choices])  # noqa: C419 (every one must run)
+        if changed:
+            self.on_change(self)
+
+    def resume(self, choices: Iterable[int]) -> list[Job]:
+        """New attempts for those of these choices that are unfinished, and for the prompt if it is."""
+        unfinished = sorted(set(choices) - self.finish_reasons.keys())
+        fresh = [choice for choice in unfinished if not self._has_output(choice)]
+        jobs = [self._attempt(fresh)] if fresh or not self.prompt.complete else []
+        return jobs + [self._attempt([choice]) for choice in unfinished if self._has_output(choice)]
+
+    def _has_output(self, choice: int) -> bool:
+        return self.outputs[choice].released > self.job.prompt_length
+
+    def _release(self, choice: int) -> bool:
+        output = self.outputs[choice]
+        if choice in self.finish_reasons or not (released := output.release()):
+            return False
+        last_token = int(output.read(released.stop - 1, released.stop)["token_ids"][0])
+        if reason := self.job.sampling.finish_reason(released.stop - self.job.prompt_length, last_token):
+            self.finish_reasons[choice] = reason
+        self.unread.add(choice)
+        return True
+
+    def _attempt(self, choices: list[int]) -> Job:
+        job, lease = self.job, Lease(self.id, self.attempts_opened)
+        self.attempts_opened += 1
+        if not self.prompt.complete:
+            self.prompt.restart(lease.attempt)
+        tokens = job.tokens
+        for choice in choices:
+            output = self.outputs[choice]
+            output.restart(lease.attempt)
+            if self._has_output(choice):
+                tokens = np.concatenate([tokens, output.read(job.prompt_length, output.released)["token_ids"]])
+        scoring = replace(job.prompt_scoring, start=self.prompt.released)
+        return replace(job, lease=lease, tokens=tokens, choices=tuple(choices), prompt_scoring=scoring)

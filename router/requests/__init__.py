@@ -1,0 +1,1 @@
+"""A client's call, from its checks to the parts of its reply."""

@@ -1,0 +1,1 @@
+"""Starts, watches and stops the services: on this machine, or on Ray."""

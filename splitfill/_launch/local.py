@@ -1,0 +1,188 @@
+"""Runs a whole cluster on this machine: starts its processes, restarts them, stops them."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from splitfill._addresses import join_address
+from splitfill._launch.child import Child
+from splitfill.errors import StartupError
+from splitfill.settings import Assignment, Settings
+
+LOG_FORMAT = "%(asctime)s %(levelname)s {role}: %(message)s"
+_POLL_S = 0.1
+_LONGEST_BACKOFF_S = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Unit:
+    """Processes that live and die together."""
+
+    module: str
+    assignments: list[Assignment]
+    children: list[Child] = field(default_factory=list)
+    start_at_s: float = 0.0
+    backoff_s: float = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.children) and all(child.ready for child in self.children)
+
+    def fault(self) -> str | None:
+        faults = [child.fault() for child in self.children]
+        # A rank's own error explains the exits of the others.
+        return next(filter(None, [*(child.error for child in self.children), *faults]), None)
+
+    def kill(self) -> None:
+        for child in self.children:
+            child.process.kill()
+        for child in self.children:
+            child.kill()
+        self.children = []
+
+
+class LocalCluster:
+    """A router and its workers as child processes. Entering it waits until they serve.
+
+    with LocalCluster(Settings("distilbert/distilgpt2", port=0, grpc_port=0)) as cluster:
+        Client(cluster.grpc_address).score("Hello")
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._units: list[Unit] = []
+        self._held_ports: list[socket.socket] = []
+        self._stopping = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, name="splitfill-supervisor", daemon=True)
+
+    @property
+    def grpc_address(self) -> str:
+        return self._local_address(self.settings.grpc_port)
+
+    @property
+    def http_url(self) -> str:
+        return f"{'https' if self.settings.tls_cert else 'http'}://{self._local_address(self.settings.port)}"
+
+    def start(self) -> None:
+        try:
+            self._settle_settings()
+            self._units = self._lay_out()
+            while not all(unit.ready for unit in self._units):
+                for unit in self._units:
+                    if fault := self._tend(unit):
+                        raise StartupError(fault)
+                time.sleep(_POLL_S)
+        except BaseException:
+            self._kill()
+            raise
+        self._supervisor.start()
+
+    def stop(self) -> None:
+        """Lets open requests finish, for up to `drain_timeout`, then ends every process."""
+        self._stopping.set()
+        try:
+            if self._supervisor.is_alive():
+                self._supervisor.join()
+            for router in self._units[0].children if self._units else ():
+                router.process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    router.process.wait(self.settings.drain_timeout + 5)
+        finally:
+            self._kill()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _settle_settings(self) -> None:
+        asked = self.settings
+        if asked.http and asked.port and asked.port == asked.grpc_port:
+            raise StartupError(f"--port and --grpc-port are both {asked.port}. Give each its own.")
+        self.settings = replace(
+            asked,
+            port=self._claim(asked.host, asked.port, "--port") if asked.http else asked.port,
+            grpc_port=self._claim(asked.host, asked.grpc_port, "--grpc-port"),
+            cluster_secret=asked.cluster_secret or secrets.token_urlsafe(32),
+        )
+
+    def _lay_out(self) -> list[Unit]:
+        """The router comes first."""
+        settings = self.settings
+        router, *workers = (
+            f"127.0.0.1:{self._claim('127.0.0.1', 0, '')}" for _ in range(1 + settings.prefill + settings.decode)
+        )
+        prefill, decode = tuple(workers[: settings.prefill]), tuple(workers[settings.prefill :])
+        units = [Unit("router", [Assignment(settings, router, prefill_addresses=prefill, decode_addresses=decode)])]
+        count = settings.prefill * settings.cp + settings.decode
+        indexes = iter(range(count))
+        for address in workers:
+            module, ranks = ("prefill_worker", settings.cp) if address in prefill else ("decode_worker", 1)
+            members = [
+                Assignment(settings, address, rank, local_index=next(indexes), local_count=count)
+                for rank in range(ranks)
+            ]
+            units.append(Unit(module, members))
+        return units
+
+    def _claim(self, host: str, port: int, flag: str) -> int:
+        """Checks that a port is free, or picks one."""
+        claim = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._held_ports.append(claim)
+        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            claim.bind((host, port))
+        except OSError as error:
+            raise StartupError(
+                f"Cannot listen on {host} port {port}: {error.strerror}. "
+                f"Stop what uses it, or choose another {flag} or --host."
+            ) from None
+        port = int(claim.getsockname()[1])
+        # Linux lets the service listen on a port that we hold, and gives it to nobody else in between.
+        if sys.platform != "linux":
+            claim.close()
+        return port
+
+    def _local_address(self, port: int) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.settings.host, self.settings.host)
+        return join_address(host, port)
+
+    def _tend(self, unit: Unit) -> str | None:
+        if not unit.children and time.monotonic() >= unit.start_at_s:
+            for assignment in unit.assignments:
+                unit.children.append(Child(unit.module, assignment))
+        return unit.fault()
+
+    def _tend_workers(self) -> None:
+        """For a launcher whose workers are not among its units."""
+
+    def _supervise(self) -> None:
+        while not self._stopping.wait(_POLL_S):
+            self._tend_workers()
+            for unit in self._units:
+                if fault := self._tend(unit):
+                    unit.backoff_s = next_backoff_s(unit.backoff_s, unit.ready)
+                    logger.warning("%s Restarting in %.0f s.", fault, unit.backoff_s)
+                    unit.kill()
+                    unit.start_at_s = time.monotonic() + unit.backoff_s
+
+    def _kill(self) -> None:
+        for unit in self._units:
+            unit.kill()
+        for claim in self._held_ports:
+            claim.close()
+
+
+def next_backoff_s(backoff_s: float, was_ready: bool) -> float:
+    return 0.0 if was_ready else min(2 * backoff_s + 1, _LONGEST_BACKOFF_S)

@@ -1,0 +1,82 @@
+import contextlib
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.protocol import wire
+from common.protocol.assembly import Assembler
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import FRAME_BYTES, Fragment, ProtocolError
+from common.protocol.records import Columns
+from decode_worker.reservation import ModelTraits, Reservation
+from prefill_worker.kv_export import frames_of
+from splitfill._internal import cluster_pb2 as pb
+
+UINT32 = st.one_of(st.integers(0, 12), st.integers(0, 2**32 - 1))
+POSITIONS = st.builds(pb.Positions, start=UINT32, stride=UINT32, count=UINT32)
+JOB = Job(Lease("r", 0), np.arange(10, dtype=np.int32), 10, (0,))
+
+
+@st.composite
+def fragments(draw):
+    columns = draw(
+        st.builds(Columns, st.booleans(), st.booleans(), st.booleans(), st.integers(0, 4), st.integers(0, 3))
+    )
+    start, stride, count = draw(st.integers(0, 9)), draw(st.integers(1, 8)), draw(st.integers(0, 5))
+    data = draw(st.binary(min_size=count * columns.dtype.itemsize, max_size=count * columns.dtype.itemsize))
+    positions = range(start, start + stride * count, stride)
+    return Fragment(Lease("r", 0), draw(st.integers(-1, 3)), positions, columns, np.frombuffer(data, columns.dtype))
+
+
+def assemble(message):
+    """Whatever it is given, it gives a fragment that is whole, or raises ProtocolError."""
+    with contextlib.suppress(ProtocolError):
+        fragment = wire.read_fragment(message)
+        assert fragment.records.nbytes == len(message.records) and len(fragment.records) == len(fragment.positions)
+        assembler = Assembler(range(40), fragment.columns)
+        assembler.write(fragment)
+        assert len(assembler.release()) <= len(fragment.positions)
+
+
+@given(fragments())
+def test_a_fragment_survives_the_wire(fragment):
+    read = wire.read_fragment(pb.Fragment.FromString(wire.write_fragment(fragment).SerializeToString()))
+    assert read[:-1] == fragment[:-1] and read.records.tobytes() == fragment.records.tobytes()
+
+
+@settings(max_examples=400)
+@given(fragments(), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=3), st.integers(0, 3))
+def test_damaged_bytes_get_an_error_and_not_a_crash(fragment, damage, cut):
+    data = bytearray(wire.write_fragment(fragment).SerializeToString())
+    for at, byte in damage:
+        data[at % len(data)] = byte
+    with contextlib.suppress(DecodeError):
+        assemble(pb.Fragment.FromString(bytes(data[: len(data) - cut])))
+
+
+@given(POSITIONS, st.builds(pb.Columns, logprob=st.booleans(), top_k=UINT32, named=UINT32), st.binary(max_size=48))
+def test_absurd_fields_get_an_error_and_not_a_crash(positions, columns, records):
+    assemble(pb.Fragment(positions=positions, columns=columns, records=records))
+
+
+@given(POSITIONS, UINT32, UINT32, st.binary(max_size=48))
+def test_a_kv_frame_is_taken_only_if_it_fits_the_reservation(positions, first_layer, layer_count, data):
+    message = pb.KvFrame(positions=positions, first_layer=first_layer, layer_count=layer_count, data=data)
+    with contextlib.suppress(ProtocolError):
+        frame = wire.read_frame(message)
+        if Reservation(JOB, [0], ModelTraits(layers=2, row_bytes=4)).take_frame(frame):
+            assert frame.positions[-1] < 10 and frame.layers[-1] < 2
+            assert len(data) == 4 * len(frame.positions) * len(frame.layers)
+
+
+def test_frames_stay_small_even_when_one_token_is_larger():
+    words = np.arange(3 * 5 * 100_000, dtype=np.int32).reshape(3, 5, 100_000)
+    rebuilt = np.zeros_like(words)
+    for sent in frames_of(JOB.lease, range(1, 7, 2), words):
+        frame = wire.read_frame(wire.write_frame(sent))
+        assert frame.data.nbytes <= FRAME_BYTES
+        (position,) = frame.positions
+        rebuilt[position // 2, frame.layers] = frame.data.view(np.int32).reshape(len(frame.layers), -1)
+    np.testing.assert_array_equal(rebuilt, words)
