@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from common.checkpoint import Checkpoint
-from common.engine.kernels.cpu.linear import packed_weights
 from splitfill import Settings
 
 _SIZE, _SECONDS = 1024, 2.0
 
 
 def ceiling_tokens_per_s(model: str, prompt_tokens: int) -> float:
-    return _product_flops_per_s() / _flops_per_token(Checkpoint(Settings(model)).config, prompt_tokens / 2)
+    return _product_flops_per_s() / _flops_per_token(Checkpoint(Settings(model)).config.to_dict(), prompt_tokens / 2)
 
 
 def _flops_per_token(config: dict[str, Any], context: float) -> float:
@@ -27,7 +26,8 @@ def _flops_per_token(config: dict[str, Any], context: float) -> float:
 def _product_flops_per_s() -> float:
     """The better of oneDNN and torch's own product, in float32, on all cores, on matrices that stay in cache."""
     matrix, rates = torch.randn(_SIZE, _SIZE), []
-    for product in filter(None, (packed_weights(matrix, None), matrix.matmul)):
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix, 512)
+    for product in (lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], ""), matrix.matmul):
         product(matrix)
         start, count = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < _SECONDS:

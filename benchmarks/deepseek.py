@@ -17,12 +17,14 @@ from unittest import mock
 import numpy as np
 import torch
 
+from common.cache.state import WHOLE
+from common.engine.backends.index_keys import quantise
 from common.engine.engine import Engine
-from common.engine.kernels.index_keys import quantise
-from common.engine.step import StepContext
+from common.engine.step import Step
 from common.protocol.jobs import Job, Lease, Sampling
-from decode_worker.runner import DecodeRunner
-from decode_worker.step import Continuation, Step
+from decode_worker.engine import open_decode
+from decode_worker.plan import Continuation
+from decode_worker.strategies.plain import PlainDecoding
 from splitfill.settings import Assignment, Settings
 
 CONTEXTS = (2048, 4096, 8192, 16384)
@@ -58,7 +60,7 @@ def filled_engine(indexer_dtype: str) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         flags = {"device": "cpu", "random_weights": True, "indexer_dtype": indexer_dtype}
-        engine = Engine(Assignment(Settings(folder, kv_tokens=CONTEXTS[-1], **flags), ""), decodes=True)
+        engine = open_decode(Assignment(Settings(folder, kv_tokens=CONTEXTS[-1], **flags), "")).engine
     for layer in engine.pool.layers:
         layer["latent"].normal_()
         if indexer_dtype == "fp8":
@@ -81,14 +83,14 @@ class Stopwatch:
         return timed
 
 
-def one_step(runner: DecodeRunner, pages: list[int], context: int, token: int) -> tuple[float, float]:
+def one_step(runner: PlainDecoding, pages: list[int], context: int, token: int) -> tuple[float, float]:
     """Seconds for the whole step, from its plan to its token, and for selecting keys."""
     log = np.full(context + 1, token, np.int32)
     job = Job(Lease("benchmark", 0), log[:context], context, (0,), Sampling(max_tokens=1, temperature=0))
-    step = Step(continuations=[Continuation(job, 0, range(context - 1, context), log, pages, {})])
+    step = [Continuation(job, 0, range(context - 1, context), log, {WHOLE: pages})]
     whole, indexer = Stopwatch(), Stopwatch()
-    with mock.patch.object(StepContext, "select", indexer.around(StepContext.select)):
-        whole.around(lambda: runner.launch(step)())()
+    with mock.patch.object(Step, "select", indexer.around(Step.select)):
+        whole.around(lambda: runner.launch(step, 0)())()
     return whole.seconds, indexer.seconds
 
 
@@ -99,7 +101,7 @@ def main() -> None:
     parser.add_argument("--indexer-dtype", choices=["auto", "fp8"], default="auto")
     arguments = parser.parse_args()
     engine = filled_engine(arguments.indexer_dtype)
-    runner, pages = DecodeRunner(engine), np.random.default_rng(0).permutation(engine.pool.pages).tolist()
+    runner, pages = PlainDecoding(engine), np.random.default_rng(0).permutation(engine.pool.pages[WHOLE] - 1).tolist()
     # Turn about, so that every context sees the same machine.
     turns = [[one_step(runner, pages, context, token) for context in CONTEXTS] for token in range(arguments.steps)]
     whole, indexer = 1000 * np.array(turns).T

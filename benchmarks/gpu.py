@@ -21,7 +21,7 @@ import transformers
 
 from benchmarks import gpu_workloads as workloads
 from benchmarks.gpu_workloads import GIB, Figures, Sizes
-from common.engine.devices import open_device
+from common.engine.backends.choice import open_backend
 from splitfill import LocalCluster, Settings
 from splitfill.settings import Assignment
 
@@ -101,8 +101,8 @@ class Run:
 
 def head(run: Run, config: dict[str, Any]) -> dict[str, Figures]:
     """Last in the run, since a prefill worker's cuBLAS settings stay with the process."""
-    kernels = open_device(Assignment(Settings("", device=run.device), ""), decodes=False)
-    return workloads.head_alone(kernels, config["hidden_size"], config["vocab_size"], run.sizes.head_rows)
+    backend = open_backend(Assignment(Settings("", device=run.device), ""), 1, same_bits=True)
+    return workloads.head_alone(backend, config["hidden_size"], config["vocab_size"], run.sizes.head_rows)
 
 
 def long_prompt(run: Run, config: dict[str, Any]) -> Figures:

@@ -12,9 +12,10 @@ import grpc
 import numpy as np
 import torch
 
-from common.engine.head import Head
-from common.engine.kernels.plain import Kernels
-from common.engine.readout import Readout
+from common.engine.backends.backend import Backend
+from common.engine.backends.reference.gemm import Matrix
+from common.engine.sampling.head import Head
+from common.engine.sampling.readout import Readout
 from common.protocol.jobs import PROMPT, Job, Lease, Scoring
 from common.protocol.records import Columns
 from splitfill import Client, Sampling, ScoreOptions
@@ -70,12 +71,16 @@ def with_peak_gib(device: torch.device, measure: Callable[[], Figures]) -> Figur
     return measure() | {"added GiB": (torch.cuda.max_memory_allocated() - before) / GIB}
 
 
-def head_alone(kernels: Kernels, hidden_size: int, vocab_size: int, rows: int) -> dict[str, Figures]:
-    weight = torch.randn(vocab_size, hidden_size, dtype=kernels.dtype, device=kernels.device) * hidden_size**-0.5
-    hidden = torch.randn(rows, hidden_size, dtype=kernels.dtype, device=kernels.device)
+def head_alone(backend: Backend, hidden_size: int, vocab_size: int, rows: int) -> dict[str, Figures]:
+    weight = (
+        torch.randn(vocab_size, hidden_size, dtype=backend.ops.dtype, device=backend.device.torch) * hidden_size**-0.5
+    )
+    hidden = torch.randn(rows, hidden_size, dtype=backend.ops.dtype, device=backend.device.torch)
     tokens = _generator.integers(vocab_size, size=rows + 1).astype(np.int32)
-    head = Head(kernels.head(weight), vocab_size, kernels, lambda: None)
-    job, targets = Job(Lease("", 0), tokens, len(tokens)), kernels.to_device(tokens[1:].astype(np.int64))
+    matrix = Matrix(backend.ops.gemm.allocate(weight.shape, weight.dtype, wide=False), *weight.shape)
+    backend.ops.gemm.write(matrix, 0, weight)
+    head = Head(backend, matrix, 0.0, lambda: None, fused=True)
+    job, targets = Job(Lease("", 0), tokens, len(tokens)), backend.device.to_device(tokens[1:].astype(np.int64))
 
     def bare() -> None:
         for part in hidden.split(4096):
@@ -95,8 +100,13 @@ def head_alone(kernels: Kernels, hidden_size: int, vocab_size: int, rows: int) -
         "top-5 and rank": ours(Columns(logprob=True, rank=True, top_k=TOP_K)),
         "log_softmax with top-5 and rank": usual,
     }
-    return {"bare product": {"ms": 1e3 * floor}} | {
-        name: with_peak_gib(kernels.device, lambda work=work: {"times the bare product": median_seconds(work) / floor})
+    return {
+        "bare product": {"ms": 1e3 * floor},
+        "the head's own tile": {"GiB": 4 * head.tile_rows * vocab_size / GIB},
+    } | {
+        name: with_peak_gib(
+            backend.device.torch, lambda work=work: {"times the bare product": median_seconds(work) / floor}
+        )
         for name, work in works.items()
     }
 

@@ -19,9 +19,9 @@ from benchmarks.cpu import MODEL, prompt_source, settled_splitfill
 from benchmarks.targets import Prompt, Target
 from benchmarks.workloads import multiple_choice
 from common.cache.pages import PageAllocator
-from common.engine.engine import Engine
 from common.protocol.jobs import Job, Lease, Scoring
 from common.protocol.records import Columns
+from prefill_worker.engine import open_prefill
 from prefill_worker.plan import Plan
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import PrefillRunner
@@ -73,8 +73,8 @@ def new_scheduler(tokens: int) -> PrefillScheduler:
 @torch.inference_mode()
 def overhead(model: str) -> None:
     """A profile of prefill on prompts that share nothing, in a pool small enough to evict."""
-    engine = Engine(Assignment(Settings(model, device="cpu", kv_tokens=2048), ""), decodes=False)
-    runner, scheduler, new_prompt = PrefillRunner(engine, None, caching=True), new_scheduler(2048), prompt_source(10)
+    engine = open_prefill(Assignment(Settings(model, device="cpu", kv_tokens=2048), "")).engine
+    runner, scheduler, new_prompt = PrefillRunner(engine, caching=True), new_scheduler(2048), prompt_source(10)
     with cProfile.Profile() as profile:
         for _ in range(8):
             run_alone(scheduler, new_prompt(512), lambda plan: runner.launch(plan)())

@@ -1,36 +1,43 @@
 """A job's place in the pool, from its admission until prefill has shipped all of it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from common.cache.state import StateLayout
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import PROMPT, Job
 from common.protocol.messages import Fragment, KvFrame, ProtocolError
+from decode_worker.pages import PageTables
 
 
 class ModelTraits(NamedTuple):
     """What the scheduler must know of a model."""
 
-    layers: int
-    row_bytes: int
+    layout: StateLayout
     # Tokens that prefill yields for each choice.
     prefill_tokens: int = 1
-    # None if every step yields one token. Otherwise a step yields up to this many, or none.
-    block_tokens: int | None = None
+    # 0 if every step yields one token. Otherwise a step yields up to this many, or none.
+    block_tokens: int = 0
 
 
 class Reservation:
-    def __init__(self, job: Job, pages: list[int], traits: ModelTraits) -> None:
-        self.job, self.pages, self._traits = job, pages, traits
+    def __init__(self, job: Job, tables: PageTables, traits: ModelTraits) -> None:
+        self.job, self.tables, self._stacks = job, tables, traits.layout.stacks
         length, attempt = len(job.tokens), job.lease.attempt
         first_tokens = range(length, length + traits.prefill_tokens)
         self._assemblers = {PROMPT: Assembler(job.scored_prompt, job.prompt_scoring.columns, job.tokens, attempt)}
         for choice in job.choices:
             self._assemblers[choice] = Assembler(first_tokens, job.output_scoring.columns, attempt=attempt)
         self._incomplete = {choice for choice, assembler in self._assemblers.items() if not assembler.complete}
-        self._has_kv = np.zeros((traits.layers, length), np.bool_)
-        self._missing_kv = self._has_kv.size
+        # For each stack: the positions that prefill ships, and [layers, those positions]: what has arrived.
+        self._shipped = [range(traits.layout.first_needed(stack.window, length), length) for stack in self._stacks]
+        self._has_kv = [
+            np.zeros((len(s.layers), len(own)), np.bool_) for s, own in zip(self._stacks, self._shipped, strict=True)
+        ]
+        self._missing_kv = sum(has_kv.size for has_kv in self._has_kv)
+        self.kv_bytes = 0
 
     @property
     def filled(self) -> bool:
@@ -47,13 +54,26 @@ class Reservation:
     def take_frame(self, frame: KvFrame) -> bool:
         """Whether the frame has anything new, and so must be written to the pool."""
         positions, layers = frame.positions, frame.layers
-        has_kv = self._has_kv[layers.start : layers.stop, positions.start : positions.stop : positions.step]
-        if has_kv.shape != (len(layers), len(positions)) or frame.data.nbytes != has_kv.size * self._traits.row_bytes:
+        if not positions:
+            return False
+        if frame.stack >= len(self._stacks) or positions.start not in self._shipped[frame.stack]:
+            raise ProtocolError(f"A KV frame has {positions} of stack {frame.stack}, which the job does not need.")
+        first = self._shipped[frame.stack].start
+        columns = slice(positions.start - first, positions.stop - first, positions.step)
+        has_kv, layer_bytes = (
+            self._has_kv[frame.stack][layers.start : layers.stop, columns],
+            4 * self._stacks[frame.stack].words,
+        )
+        if has_kv.shape != (len(layers), len(positions)) or frame.data.nbytes != has_kv.size * layer_bytes:
             raise ProtocolError(f"A KV frame of {frame.data.nbytes} bytes does not fit {positions} of layers {layers}.")
-        new = has_kv.size - np.count_nonzero(has_kv)
+        new = has_kv.size - int(np.count_nonzero(has_kv))
         has_kv[:] = True
-        self._missing_kv -= int(new)
+        self._missing_kv -= new
+        self.kv_bytes += new * layer_bytes
         return bool(new)
+
+    def pages_of(self, frame: KvFrame) -> Sequence[int]:
+        return self.tables.by_window[self._stacks[frame.stack].window]
 
     def assembled(self, choice: int) -> Fragment:
         assembler = self._assemblers[choice]

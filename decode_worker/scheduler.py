@@ -3,16 +3,13 @@
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
 from common.protocol.jobs import PROMPT, Job, Lease
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome, ProtocolError
 from common.protocol.records import Tokens
+from decode_worker.pages import DecodePages, PageTables
+from decode_worker.plan import Arrival, ChoiceId, Continuation, Plan, new_log
 from decode_worker.reservation import ModelTraits, Reservation
-from decode_worker.step import PENDING, Arrival, Continuation, Step
 
 MAX_CHOICES = 256
 
@@ -21,15 +18,12 @@ MAX_CHOICES = 256
 class _Choice:
     job: Job
     index: int
-    pages: list[int]
+    tables: PageTables
     tokens: Tokens
     length: int  # tokens in the log
     stored: int  # positions whose KV is in the pool, or will be by a step in flight
-    # Whether its last page is one that another choice goes on writing to.
-    borrows: bool
     has_run: bool = False
     steps_in_flight: int = 0
-    drafts: dict[int, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +42,7 @@ class _Holder:
 class DecodeScheduler:
     def __init__(
         self,
-        pages: PageAllocator,
+        pages: DecodePages,
         traits: ModelTraits,
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
@@ -57,13 +51,13 @@ class DecodeScheduler:
         """`awaits` says whether an idle worker should let these unfilled reservations fill before it begins."""
         self._awaits = awaits
         self._pages, self._traits, self._emit, self._congested = pages, traits, emit, congested
-        self._in_flight = StepsInFlight(pages)
         self._waiting: list[Job] = []  # oldest first
         self._holders: dict[Lease, _Holder] = {}
         self._arrivals: list[Arrival] = []
+        self._ended: list[ChoiceId] = []
 
     def add(self, job: Job) -> None:
-        if self._pages.pages_for(job.longest - 1 + (self._traits.block_tokens or 0)) > self._pages.total:
+        if not self._pages.can_hold(job.longest - 1 + self._traits.block_tokens):
             message = f"{job.longest} tokens do not fit the decode pool. Lower max_tokens, or raise --kv-tokens."
             self._emit(job, Event(job.lease, Outcome.FAILED, message=message))
         else:
@@ -110,38 +104,39 @@ class DecodeScheduler:
             if isinstance(item, Fragment):
                 reservation.take_fragment(item)
             elif reservation.take_frame(item):
-                self._arrivals.append(Arrival(item, reservation.pages))
+                self._arrivals.append(Arrival(item, reservation.pages_of(item)))
         except ProtocolError as error:
             self.fail(item.lease, str(error))
         else:
             if reservation.filled:
                 self._start(holder, reservation)
 
-    def plan(self) -> Step | None:
+    def plan(self) -> Plan | None:
         ready = self._ready()
         if ready and self._idle() and self._awaits([each.job for each in self._holders.values() if each.reservation]):
             ready = []
-        while sum(map(self._pages_needed, ready)) > self._pages.free:
-            if self._in_flight:  # it may free enough
+        for choice in ready:
+            self._pages.trim(choice.tables, choice.stored)
+        while not self._pages.can_extend([(choice.tables, self._reach(choice)) for choice in ready]):
+            if self._pages.steps_in_flight:  # they may free enough
                 return None
             youngest = max(self._holders.values(), key=lambda holder: holder.job.age_order)
             if len(self._holders) == 1 and not youngest.has_output:
                 ready.pop()  # retracted whole, it would come back just as large: its first choices go ahead
             else:
                 self.retract(youngest.job.lease)
-                ready = self._ready()
-        step = Step([arrival for arrival in self._arrivals if arrival.frame.lease in self._holders])
-        self._arrivals = []
-        if ready or step.arrivals:
-            self._in_flight.launched()
-        for choice in ready:
-            self._extend(choice, step)
+                ready = [choice for choice in ready if self._choice(choice.job.lease, choice.index)]
+        plan = Plan([arrival for arrival in self._arrivals if arrival.frame.lease in self._holders], self._ended)
+        self._arrivals, self._ended = [], []
+        if has_work := ready or plan.arrivals or plan.ended:
+            self._pages.launched()
+        plan.continuations = [self._continue(choice) for choice in ready]
         self._admit()
-        return step if ready or step.arrivals else None
+        return plan if has_work else None
 
-    def record(self, step: Step, results: Iterable[Fragment | Event]) -> None:
+    def record(self, plan: Plan, results: Iterable[Fragment | Event]) -> None:
         """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
-        for continuation in step.continuations:
+        for continuation in plan.continuations:
             if choice := self._choice(continuation.job.lease, continuation.choice):
                 choice.steps_in_flight -= 1
         for result in results:
@@ -150,7 +145,7 @@ class DecodeScheduler:
                     self.fail(result.lease, result.message)
             elif choice := self._choice(result.lease, result.choice):
                 self._append(choice, result)
-        self._in_flight.collected()
+        self._pages.collected()
 
     def _choice(self, lease: Lease, index: int) -> _Choice | None:
         holder = self._holders.get(lease)
@@ -163,11 +158,11 @@ class DecodeScheduler:
         choices = sum(len(holder.wanted) for holder in self._holders.values())
         while self._waiting:
             job = self._waiting[0]
-            needed, choices = self._pages.pages_for(len(job.tokens)), choices + len(job.choices)
-            crowded = choices > MAX_CHOICES or needed + choices > self._pages.free
-            if needed > self._pages.free or (crowded and self._holders):
+            length, choices = len(job.tokens), choices + len(job.choices)
+            crowded = choices > MAX_CHOICES or not self._pages.can_reserve(length, headroom=choices)
+            if not self._pages.can_reserve(length) or (crowded and self._holders):
                 return
-            reservation = Reservation(self._waiting.pop(0), self._pages.allocate(needed), self._traits)
+            reservation = Reservation(self._waiting.pop(0), self._pages.reserve(length), self._traits)
             self._holders[job.lease] = _Holder(job, reservation, set(job.choices))
             self._emit(job, Event(job.lease, Outcome.RESERVED))
 
@@ -175,15 +170,12 @@ class DecodeScheduler:
         job, length = holder.job, len(holder.job.tokens)
         holder.reservation, holder.prompt_scores = None, reservation.assembled(PROMPT)
         for index in sorted(holder.wanted):
-            tokens = np.full(job.longest, PENDING, np.int32)
-            tokens[:length] = job.tokens
-            borrows = bool(holder.choices) and length % self._pages.page_tokens > 0
-            pages = self._pages.share(reservation.pages)
-            holder.choices[index] = _Choice(job, index, pages, tokens, length, length, borrows)
-        self._pages.release(reservation.pages)
-        self._emit(
-            job, Event(job.lease, Outcome.FILLED, kv_bytes=length * self._traits.layers * self._traits.row_bytes)
-        )
+            tables = self._pages.fork(
+                reservation.tables, copy_last=bool(holder.choices) and length % self._pages.page_tokens > 0
+            )
+            holder.choices[index] = _Choice(job, index, tables, new_log(job), length, length)
+        self._pages.release(reservation.tables, at_once=True)
+        self._emit(job, Event(job.lease, Outcome.FILLED, kv_bytes=reservation.kv_bytes))
         for choice in list(holder.choices.values()):
             self._append(choice, reservation.assembled(choice.index))
 
@@ -218,18 +210,20 @@ class DecodeScheduler:
         for index in list(indexes):
             holder.wanted.discard(index)
             if choice := holder.choices.pop(index, None):
-                self._in_flight.release_later(choice.pages)
+                self._pages.release(choice.tables)
+                if choice.has_run:
+                    self._ended.append((holder.job.lease, index))
         if not holder.wanted:
             del self._holders[holder.job.lease]
             if holder.reservation:
-                self._in_flight.release_later(holder.reservation.pages)
+                self._pages.release(holder.reservation.tables)
 
     def _idle(self) -> bool:
         return not any(choice.has_run for holder in self._holders.values() for choice in holder.choices.values())
 
     def _ready(self) -> list[_Choice]:
         """A choice can run behind a step in flight only if that step is sure to yield one token."""
-        steady = self._traits.block_tokens is None
+        steady = not self._traits.block_tokens
         return [
             choice
             for holder in self._holders.values()
@@ -238,26 +232,13 @@ class DecodeScheduler:
             if not choice.steps_in_flight or (steady and choice.length + 1 < choice.job.longest)
         ]
 
-    def _new_pages(self, choice: _Choice) -> int:
-        reach = choice.length + choice.steps_in_flight + (self._traits.block_tokens or 0)
-        return max(0, self._pages.pages_for(reach) - len(choice.pages))
+    def _reach(self, choice: _Choice) -> int:
+        """The positions that need pages for its next step."""
+        return choice.length + choice.steps_in_flight + self._traits.block_tokens
 
-    def _must_copy(self, choice: _Choice) -> bool:
-        return choice.borrows and self._pages.references(choice.pages[-1]) > 1
-
-    def _pages_needed(self, choice: _Choice) -> int:
-        return self._new_pages(choice) + self._must_copy(choice)
-
-    def _extend(self, choice: _Choice, step: Step) -> None:
-        if self._must_copy(choice):
-            step.copies.append(copy := PageCopy(choice.pages[-1], self._pages.allocate(1)[0]))
-            self._in_flight.release_later([copy.source])
-            choice.pages[-1] = copy.target
-        choice.borrows, choice.has_run = False, True
-        choice.pages += self._pages.allocate(self._new_pages(choice))
+    def _continue(self, choice: _Choice) -> Continuation:
+        copies = self._pages.extend(choice.tables, self._reach(choice))
         positions = range(choice.stored, choice.length + choice.steps_in_flight)
-        step.continuations.append(
-            Continuation(choice.job, choice.index, positions, choice.tokens, choice.pages, choice.drafts)
-        )
-        choice.stored = positions.stop
+        choice.stored, choice.has_run = positions.stop, True
         choice.steps_in_flight += 1
+        return Continuation(choice.job, choice.index, positions, choice.tokens, choice.tables.by_window, copies)

@@ -1,36 +1,39 @@
-"""A decode worker, as a service."""
+"""One rank of a decode worker, as a service."""
 
-from common.cache.pages import PageAllocator
-from common.engine.engine import Engine, ModelThread
-from common.engine.staging import StagingReader
+from common.cache.pages import PageAllocator, Shard
+from common.engine.transfer.staging import StagingReader
+from common.group.follower import Follower
+from common.group.leader import Leader
+from common.group.thread import ModelThread
 from common.net.intake import Intake
-from common.net.links import listening, new_server
 from common.protocol.jobs import Lease
 from common.protocol.messages import Fragment, KvFrame
 from common.runtime.process import Lifecycle
-from common.runtime.worker import Worker
 from decode_worker.burst import Burst
-from decode_worker.canvas_runner import CanvasRunner
-from decode_worker.reservation import ModelTraits
-from decode_worker.runner import DecodeRunner, Results
+from decode_worker.engine import open_decode
+from decode_worker.pages import DecodePages
+from decode_worker.rank import DecodeRank
 from decode_worker.scheduler import DecodeScheduler
-from decode_worker.step import Step
-from splitfill._internal import cluster_pb2_grpc as services
+from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from splitfill.settings import Assignment
 
 
-async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
-    thread = ModelThread()
-    engine = await thread.call(lambda: Engine(assignment, decodes=True))
-    denoiser = engine.denoiser
-    runner = CanvasRunner(engine, denoiser) if denoiser else DecodeRunner(engine)
-    worker: Worker[Step, Results] = Worker(lambda: engine.progress, lifecycle, assignment.settings.drain_timeout)
-    pages = PageAllocator(engine.usable_pages, engine.identity.page_tokens)
-    block_tokens = denoiser.schedule.canvas_length if denoiser else None
-    traits = ModelTraits(len(engine.pool.layers), engine.pool.row_bytes, engine.identity.prefill_tokens, block_tokens)
-    shares_cores = engine.kernels.device.type == "cpu" and assignment.local_count > 1
+async def serve(assignment: Assignment, lifecycle: Lifecycle, ranks: int = 1) -> None:
+    """The scheduler gives every choice to rank 0."""
+    thread, settings = ModelThread(), assignment.settings
+    engine, strategy, identity, traits, pages = await thread.call(lambda: open_decode(assignment))
+    rank = DecodeRank(engine, strategy, identity, thread, Shard(assignment.rank, ranks))
+    if assignment.rank:
+        await Follower(assignment, lifecycle, rank).serve()
+        return
+    leader, device = Leader(assignment, lifecycle, rank, lambda: engine.progress), engine.device
+    worker, pools = (
+        leader.worker,
+        {window: PageAllocator(count, identity.page_tokens) for window, count in pages.items()},
+    )
+    shares_cores = not device.is_card and assignment.local_count > 1
     awaits = Burst(worker.wake).awaits if shares_cores else lambda _: False
-    scheduler = DecodeScheduler(pages, traits, worker.emit, worker.congested, awaits)
+    scheduler = DecodeScheduler(DecodePages(traits.layout, pools), traits, worker.emit, worker.congested, awaits)
 
     def receive(item: Fragment | KvFrame) -> None:
         scheduler.receive(item)
@@ -40,13 +43,6 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         scheduler.fail(lease, message)
         worker.wake()
 
-    maps = engine.kernels.shares_memory and assignment.settings.kv_transport == "auto"
-    server = new_server()
-    services.add_WorkerServicer_to_server(worker, server)
-    services.add_IntakeServicer_to_server(
-        Intake(receive, fail, StagingReader(engine.kernels) if maps else None), server
-    )
-    async with listening(server, assignment.address):
-        await worker.run(
-            scheduler, engine.identity, lambda step: thread.step(lambda: runner.launch(step)), engine.overlap
-        )
+    staging = StagingReader(device, device.ipc) if device.ipc and settings.kv_transport == "auto" else None
+    add_IntakeServicer_to_server(Intake(receive, fail, staging), leader.server)
+    await leader.serve(lambda _: scheduler, settings.overlap)

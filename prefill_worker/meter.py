@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from common.engine.engine import Engine
-from common.engine.exchange import Exchange
+from common.group.collectives import Collectives
 from splitfill._internal import cluster_pb2 as pb
 
 Phase = Literal["compute_s", "exchange_s", "head_s", "shipping_s"]
 
 
 class _HostMark:
-    """What a timing CUDA event is to a card."""
+    """A moment on the host, with the methods of a timing CUDA event."""
 
     def __init__(self) -> None:
         self._at_s = time.perf_counter()
@@ -33,9 +33,9 @@ class Meter:
     """The model thread times its phases, and the event loop reads them. A card is timed by events, never waited for."""
 
     def __init__(self, engine: Engine) -> None:
-        self._device = engine.kernels.device
+        self._device = engine.device.torch
         self._totals: dict[str, Any] = dict.fromkeys(pb.RankWork.DESCRIPTOR.fields_by_name, 0)
-        self._totals["pool_bytes"] = engine.pool.rows.nbytes
+        self._totals["pool_bytes"] = engine.pool.nbytes
         self._phase: Phase | None = None
         self._since: Any = None
         self._spans: deque[tuple[Phase, Any, Any]] = deque()
@@ -71,10 +71,10 @@ class Meter:
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
 
-class MeteredExchange(Exchange):
+class MeteredCollectives(Collectives):
     """Counts the time that the layers wait for a gather, whether for the network or for a slower rank."""
 
-    def __init__(self, inner: Exchange, meter: Meter) -> None:
+    def __init__(self, inner: Collectives, meter: Meter) -> None:
         self.shard, self.overlaps = inner.shard, inner.overlaps
         self._inner, self._meter = inner, meter
 

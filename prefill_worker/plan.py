@@ -7,7 +7,7 @@ from typing import NamedTuple
 from common.cache.pages import PageCopy
 from common.protocol import wire
 from common.protocol.jobs import Job, Lease
-from splitfill._internal import cluster_pb2 as pb
+from splitfill._internal import group_pb2 as pb
 
 
 class Chunk(NamedTuple):
@@ -33,18 +33,22 @@ class PlanCodec:
     def __init__(self) -> None:
         self._jobs: dict[Lease, Job] = {}
 
-    def write(self, plan: Plan) -> pb.Plan:
-        message = pb.Plan(copies=[pb.PageCopy(**copy._asdict()) for copy in plan.copies])
+    def write(self, plan: Plan) -> bytes:
+        message = pb.PrefillPlan(copies=[pb.PageCopy(**copy._asdict()) for copy in plan.copies])
         for job, start, stop, pages, cached in plan.chunks:
-            lease, unseen = wire.write_lease(job.lease), None if job.lease in self._jobs else wire.write_job(job)
-            message.chunks.add(lease=lease, job=unseen, start=start, stop=stop, pages=pages, cached=cached)
+            if job.lease not in self._jobs:
+                self._jobs[job.lease] = job
+                message.jobs.append(wire.write_job(job))
+            message.chunks.add(lease=wire.write_lease(job.lease), start=start, stop=stop, pages=pages, cached=cached)
         self._remember(plan)
-        return message
+        return message.SerializeToString()
 
-    def read(self, message: pb.Plan) -> Plan:
+    def read(self, data: bytes) -> Plan:
+        message = pb.PrefillPlan.FromString(data)
+        self._jobs |= {job.lease: job for job in map(wire.read_job, message.jobs)}
         plan = Plan(copies=[PageCopy(copy.source, copy.target) for copy in message.copies])
         for chunk in message.chunks:
-            job = wire.read_job(chunk.job) if chunk.HasField("job") else self._jobs[wire.read_lease(chunk.lease)]
+            job = self._jobs[wire.read_lease(chunk.lease)]
             plan.chunks.append(Chunk(job, chunk.start, chunk.stop, list(chunk.pages), chunk.cached))
         self._remember(plan)
         return plan

@@ -1,55 +1,61 @@
-"""What every rank does, the leader too: run plans in order, ship the results, and say how far it is."""
+"""One rank of a prefill group: it runs each plan, and ships its own share of the results."""
 
 import asyncio
 from collections.abc import Callable
 
-from common.engine.engine import ModelThread
+from common.group.collectives import Collectives
+from common.group.rank import Rank, Results
+from common.group.thread import ModelThread
 from common.protocol import wire
 from common.protocol.messages import Event, Fragment
-from prefill_worker.meter import Meter
-from prefill_worker.plan import Plan
-from prefill_worker.runner import PrefillRunner, Results
+from prefill_worker.engine import PrefillParts
+from prefill_worker.meter import Meter, MeteredCollectives
+from prefill_worker.plan import Plan, PlanCodec
+from prefill_worker.runner import PrefillRunner, Shipments
 from prefill_worker.shipping import Shipper
-from splitfill._internal import cluster_pb2 as pb
+from splitfill._internal import group_pb2 as pb
+from splitfill.settings import Settings
 
 
-class Rank:
-    """Calls `on_change` when `report` has news."""
+class PrefillRank(Rank[Plan]):
+    _runner: PrefillRunner
 
-    def __init__(self, thread: ModelThread, meter: Meter, on_change: Callable[[], None]) -> None:
-        self._thread, self._meter, self._on_change = thread, meter, on_change
-        self._shipper = Shipper(on_change)
-        # The leader has at most two steps in flight.
-        self._steps: asyncio.Queue[asyncio.Future[Results]] = asyncio.Queue(2)
-        self._steps_done = 0
+    def __init__(self, parts: PrefillParts, thread: ModelThread, settings: Settings) -> None:
+        device, flags = parts.engine.device, {"--cp": settings.cp, "--prefix-cache": settings.prefix_cache}
+        super().__init__(thread, PlanCodec(), settings.cp, parts.identity, flags, device.torch, device.card_id)
+        self._parts, self._caching, self._meter = parts, settings.prefix_cache, Meter(parts.engine)
+        self._shipper = Shipper(lambda: self.on_status())
 
-    def launch(self, runner: PrefillRunner, plan: Plan) -> None:
-        def launch() -> Callable[[], Results]:
+    def start(self, peers: Collectives | None) -> None:
+        metered = MeteredCollectives(peers, self._meter) if peers else None
+        self._runner = PrefillRunner(self._parts.engine, self._caching, metered, self._parts.staging, self._meter)
+
+    def launch(self, plan: Plan) -> asyncio.Future[Results]:
+        def launch() -> Callable[[], Shipments]:
             with self._meter.timing("compute_s"):
-                return runner.launch(plan)
+                return self._runner.launch(plan)
 
-        self._steps.put_nowait(self._thread.step(launch))
+        return asyncio.create_task(self._ship(self.thread.step(launch)))
 
-    async def ship_results(self) -> None:
-        try:
-            while True:
-                for job, result in await (await self._steps.get()):
-                    if isinstance(result, Event):
-                        self._shipper.faults.append(result)
-                    else:
-                        data = result.records if isinstance(result, Fragment) else result.data
-                        self._meter.count("shipped_bytes", data.nbytes)
-                        self._shipper.ship(job.destination, result)
-                self._steps_done += 1
-                self._on_change()
-        finally:
-            self._shipper.close()
-
-    def report(self) -> pb.RankReport:
-        faults, self._shipper.faults = self._shipper.faults, []
-        return pb.RankReport(
-            steps_done=self._steps_done,
-            faults=map(wire.write_event, faults),
-            congested=self._shipper.congested,
-            work=self._meter.read(),
+    def status(self) -> pb.RankStatus:
+        lost, self._shipper.faults = self._shipper.faults, []
+        return pb.RankStatus(
+            congested=self._shipper.congested, undelivered=map(wire.write_event, lost), work=self._meter.read()
         )
+
+    def close(self) -> None:
+        self._shipper.close()
+
+    async def _ship(self, step: asyncio.Future[Shipments]) -> Results:
+        """The leader only needs the faults."""
+        faults = Results()
+        for job, result in await step:
+            if isinstance(result, Event):
+                faults.append(result)
+            else:
+                self._meter.count(
+                    "shipped_bytes", (result.records if isinstance(result, Fragment) else result.data).nbytes
+                )
+                self._shipper.ship(job.destination, result)
+        self.on_status()
+        return faults

@@ -11,8 +11,9 @@ from torch import Tensor
 from common.cache.pages import Shard
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
-from common.engine.exchange import Exchange
-from common.engine.readout import Readout
+from common.engine.sampling.readout import Readout
+from common.engine.transfer.staging import StagingBuffer
+from common.group.collectives import Collectives
 from common.protocol.jobs import PROMPT, Job
 from common.protocol.messages import Event, Fragment, KvFrame, not_finite
 from common.protocol.records import Tokens
@@ -21,7 +22,7 @@ from prefill_worker.meter import Meter
 from prefill_worker.plan import Chunk, Plan
 from prefill_worker.score_store import ScoreStore, Slots
 
-Results = list[tuple[Job, Fragment | KvFrame | Event]]
+Shipments = list[tuple[Job, Fragment | KvFrame | Event]]
 
 
 @dataclass
@@ -40,15 +41,21 @@ class _Rows:
 
 
 class PrefillRunner:
-    def __init__(self, engine: Engine, exchange: Exchange | None, caching: bool, meter: Meter | None = None) -> None:
-        self._meter = meter or Meter(engine)
-        self._engine, self._exchange = engine, exchange
-        self._shard = exchange.shard if exchange else Shard()
-        self._exporter = KvExporter(engine, self._shard)
+    def __init__(
+        self,
+        engine: Engine,
+        caching: bool,
+        peers: Collectives | None = None,
+        staging: StagingBuffer | None = None,
+        meter: Meter | None = None,
+    ) -> None:
+        self._engine, self._peers, self._meter = engine, peers, meter or Meter(engine)
+        self._shard = peers.shard if peers else Shard()
+        self._exporter = KvExporter(engine, self._shard, staging)
         self._store = ScoreStore(engine) if caching else None
-        self._draws = engine.identity.prefill_tokens > 0
+        self._draws = engine.model.prefill_tokens > 0
 
-    def launch(self, plan: Plan) -> Callable[[], Results]:
+    def launch(self, plan: Plan) -> Callable[[], Shipments]:
         """Calling the result waits for the step, and gives what this rank has to ship."""
         engine, store = self._engine, self._store
         engine.pool.copy(plan.copies)
@@ -56,7 +63,7 @@ class PrefillRunner:
             store.copy(plan.copies)
         if not plan.chunks:
             return list
-        rows, readouts, results = _Rows(), list[Readout](), Results()
+        rows, readouts, results = _Rows(), list[Readout](), Shipments()
         computed = [chunk for chunk in plan.chunks if not chunk.cached]
         for chunk in computed:
             own = self._own(chunk)
@@ -65,20 +72,20 @@ class PrefillRunner:
         for chunk in plan.chunks:
             if chunk.cached:
                 readouts += self._replay(chunk, rows, results)
-        tokens = engine.kernels.to_device(np.concatenate([np.empty(0, np.int64), *rows.tokens]))
+        tokens = engine.device.to_device(np.concatenate([np.empty(0, np.int64), *rows.tokens]))
         slots = np.concatenate([np.empty(0, np.int64), *rows.slots])
         hidden, faults = self._forward(computed, tokens[:computed_rows])
         if store:
             store.save_hidden(slots[:computed_rows], hidden)
             if rows.count > computed_rows:
                 hidden = torch.cat([hidden, store.hidden(slots[computed_rows:])])
-        self._meter.count("stored_bytes", computed_rows * engine.pool.token_bytes)
+        self._meter.count("stored_bytes", computed_rows * engine.pool.layout.token_bytes)
         with self._meter.timing("shipping_s"):
             kv = [(chunk.job, self._exporter.copy_out(chunk)) for chunk in plan.chunks if chunk.job.ships_kv]
         with self._meter.timing("head_s"):
             head = engine.head.launch(hidden, tokens, readouts)
 
-        def collect() -> Results:
+        def collect() -> Shipments:
             results.extend(faults())
             for readout, result in head.collect():
                 results.append((readout.job, result))
@@ -96,13 +103,15 @@ class PrefillRunner:
 
     def _forward(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Callable[[], Iterator[tuple[Job, Event]]]]:
         """Hidden states, and a way to learn which jobs have any that are not finite, scored or not."""
-        engine, kernels = self._engine, self._engine.kernels
+        engine, device = self._engine, self._engine.device
         sequences = [SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start) for chunk in chunks]
         if chunks:
-            hidden = engine.forward(sequences, tokens, self._exchange)
+            hidden = engine.forward(sequences, tokens, self._peers)
         else:
-            hidden = torch.empty(0, engine.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
-        finite = kernels.to_host(hidden.sum(1, dtype=torch.float32).isfinite())
+            hidden = torch.empty(
+                0, engine.model.config.hidden_size, dtype=engine.backend.ops.dtype, device=device.torch
+            )
+        finite = device.to_host(hidden.sum(1, dtype=torch.float32).isfinite())
 
         def faults() -> Iterator[tuple[Job, Event]]:
             if (flags := finite()).all():
@@ -114,7 +123,7 @@ class PrefillRunner:
 
         return hidden, faults
 
-    def _replay(self, chunk: Chunk, rows: _Rows, results: Results) -> Iterator[Readout]:
+    def _replay(self, chunk: Chunk, rows: _Rows, results: Shipments) -> Iterator[Readout]:
         """Adds the scores that the cache has to `results`, and asks the head for the rest."""
         assert self._store
         job, own = chunk.job, self._own(chunk)

@@ -1,12 +1,12 @@
 """Decides what a prefill group admits, what it takes from the prefix cache, and what each step runs."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
 from common.cache.prefix_cache import TOKEN_BYTES, Match, PrefixCache, common_tokens
 from common.protocol.jobs import Job, Lease
-from common.protocol.messages import Cancel, Event, Load, Outcome
+from common.protocol.messages import Cancel, Event, Fragment, Load, Outcome
 from prefill_worker.plan import Chunk, Plan
 from prefill_worker.prompt import Prompt, StepLimits, share_step
 
@@ -33,7 +33,7 @@ class PrefillScheduler:
         self._waiting: list[Prompt] = []  # oldest first
         self._running: dict[Lease, Prompt] = {}
         # The running prompts in order of their tokens, so that the most similar are neighbours.
-        self._alphabetical: list[Prompt] = []
+        self._by_prefix: list[Prompt] = []
 
     def add(self, job: Job) -> None:
         if self._pages.pages_for(job.rows) > self._pages.total:
@@ -81,11 +81,11 @@ class PrefillScheduler:
         self._in_flight.release_later(copy.source for copy in plan.copies)
         return plan
 
-    def record(self, plan: Plan, faults: list[Event]) -> None:
+    def record(self, plan: Plan, results: Iterable[Fragment | Event]) -> None:
         """Every rank has run the plan, and copied out all that it ships."""
         self._in_flight.collected()
-        for fault in faults:  # first, so that a row that is not finite never enters the cache
-            if prompt := self._running.get(fault.lease):
+        for fault in results:  # first, so that a row that is not finite never enters the cache
+            if isinstance(fault, Event) and (prompt := self._running.get(fault.lease)):
                 self._in_flight.release_later(self._retire(prompt))
                 self._emit(prompt.job, fault)
         for job, _, stop, _, cached in plan.chunks:
@@ -100,7 +100,7 @@ class PrefillScheduler:
     def _retire(self, prompt: Prompt) -> list[int]:
         """Returns its pages, in the order in which the cache needs them released."""
         del self._running[prompt.job.lease]
-        del self._alphabetical[bisect.bisect_left(self._alphabetical, _by_tokens(prompt), key=_by_tokens)]
+        del self._by_prefix[bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens)]
         prompt.publishes = False
         return prompt.pages[::-1]
 
@@ -124,28 +124,28 @@ class PrefillScheduler:
                 waiting.append(prompt)
                 continue
             match = self._cache.match(prompt.job.cache_salt, prompt.key)
-            prompt.follows = self._forerunner(prompt, match)
+            prompt.follows = self._computing_prefix(prompt, match)
             if prompt.follows or not self._start(prompt, match, plan):
                 waiting.append(prompt)
-                if not prompt.follows and not self._waits_for_elders(prompt):
+                if not prompt.follows and not self._blocked_by_older(prompt):
                     waiting += self._waiting[index + 1 :]
                     break
         self._waiting = waiting
 
-    def _forerunner(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
+    def _computing_prefix(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
         """A running prompt that is about to compute what this one needs."""
-        at = bisect.bisect_left(self._alphabetical, _by_tokens(prompt), key=_by_tokens)
-        for other in self._alphabetical[max(0, at - 1) : at + 1]:
+        at = bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens)
+        for other in self._by_prefix[max(0, at - 1) : at + 1]:
             if other.publishes and other.job.cache_salt == prompt.job.cache_salt:
                 shared = common_tokens(prompt.key, other.key)
                 if shared >= match.tokens + WORTH_WAITING:
                     return other, shared
         return None
 
-    def _waits_for_elders(self, prompt: Prompt) -> bool:
+    def _blocked_by_older(self, prompt: Prompt) -> bool:
         age = prompt.job.age_order
-        elders = sum(len(other.pages) for other in self._running.values() if other.job.age_order < age)
-        return self._pages.pages_for(prompt.job.rows) > self._pages.total - elders
+        older = sum(len(other.pages) for other in self._running.values() if other.job.age_order < age)
+        return self._pages.pages_for(prompt.job.rows) > self._pages.total - older
 
     def _start(self, prompt: Prompt, match: Match, plan: Plan) -> bool:
         job, cache, (cached, shared, partial) = prompt.job, self._cache, match
@@ -164,6 +164,6 @@ class PrefillScheduler:
         # Cached positions are replayed from the first that has anything to ship.
         prompt.planned = 0 if job.ships_kv else min(cached, max(0, job.scored_prompt.start - 1))
         self._running[job.lease] = prompt
-        bisect.insort(self._alphabetical, prompt, key=_by_tokens)
+        bisect.insort(self._by_prefix, prompt, key=_by_tokens)
         self._emit(job, Event(job.lease, Outcome.ADMITTED, cached_tokens=cached))
         return True

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.cache.pages import PageCopy
+from common.cache.state import WHOLE
 from common.engine.engine import Engine
-from common.engine.models import Model
 from common.protocol.jobs import Scoring
 from common.protocol.records import Columns, Records, Tokens, narrow
 
@@ -20,15 +20,15 @@ _HAS = np.dtype([("top_k", "i1"), ("rank", "?"), ("entropy", "?")])
 Slots = NDArray[np.int64]
 
 
-def token_bytes(model: Model) -> int:
-    return model.hidden_size * model.layer_states[0][0].dtype.itemsize + _KEPT.dtype.itemsize + _HAS.itemsize
+def token_bytes(hidden_size: int, dtype: torch.dtype) -> int:
+    return hidden_size * dtype.itemsize + _KEPT.dtype.itemsize + _HAS.itemsize
 
 
 class ScoreStore:
     def __init__(self, engine: Engine) -> None:
-        self._kernels, shape = engine.kernels, (engine.pool.pages, engine.pool.page_slots)
-        dtype, device = engine.kernels.dtype, engine.kernels.device
-        self._hidden_pages = torch.empty(*shape, engine.model.hidden_size, dtype=dtype, device=device)
+        self._device, shape = engine.device, (engine.pool.pages[WHOLE], engine.pool.page_slots)
+        dtype, device = engine.backend.ops.dtype, engine.device.torch
+        self._hidden_pages = torch.empty(*shape, engine.model.config.hidden_size, dtype=dtype, device=device)
         self._record_pages, self._has_pages = np.empty(shape, _KEPT.dtype), np.empty(shape, _HAS)
         self._hidden = self._hidden_pages.flatten(0, 1)
         self._records, self._has = self._record_pages.ravel(), self._has_pages.ravel()
@@ -37,18 +37,18 @@ class ScoreStore:
 
     def copy(self, copies: Sequence[PageCopy]) -> None:
         with self._lock:
-            for source, target in copies:
+            for source, target, _ in copies:
                 self._hidden_pages[target] = self._hidden_pages[source]
                 self._record_pages[target] = self._record_pages[source]
                 self._has_pages[target] = self._has_pages[source]
 
     def save_hidden(self, slots: Slots, hidden: Tensor) -> None:
-        self._hidden.index_copy_(0, self._kernels.to_device(slots), hidden)
+        self._hidden.index_copy_(0, self._device.to_device(slots), hidden)
         with self._lock:
             self._has["top_k"][slots] = -1
 
     def hidden(self, slots: Slots) -> Tensor:
-        return self._hidden.index_select(0, self._kernels.to_device(slots))
+        return self._hidden.index_select(0, self._device.to_device(slots))
 
     def save_records(self, slots: Slots, scoring: Scoring, records: Records) -> None:
         if scoring.temperature != 1:

@@ -1,16 +1,30 @@
 """One rank of a prefill group, as a service."""
 
-from common.engine.engine import Engine, ModelThread
+from common.cache.pages import PageAllocator
+from common.group.follower import Follower
+from common.group.leader import Leader
+from common.group.thread import ModelThread
+from common.protocol.messages import Identity
 from common.runtime.process import Lifecycle
-from prefill_worker import score_store
-from prefill_worker.follower import Follower
-from prefill_worker.leader import Leader
+from prefill_worker.engine import open_prefill
+from prefill_worker.rank import PrefillRank
+from prefill_worker.scheduler import PrefillScheduler
 from splitfill.settings import Assignment
 
 
 async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
-    thread = ModelThread()
-    cache_bytes = score_store.token_bytes if assignment.settings.prefix_cache else lambda _: 0
-    engine = await thread.call(lambda: Engine(assignment, decodes=False, extra_token_bytes=cache_bytes))
-    role = Follower if assignment.rank else Leader
-    await role(assignment, lifecycle, engine, thread).serve()
+    thread, settings = ModelThread(), assignment.settings
+    parts = await thread.call(lambda: open_prefill(assignment))
+    rank = PrefillRank(parts, thread, settings)
+    if assignment.rank:
+        await Follower(assignment, lifecycle, rank).serve()
+        return
+    leader = Leader(assignment, lifecycle, rank, lambda: parts.engine.progress)
+
+    def schedule(identity: Identity) -> PrefillScheduler:
+        pages, emit = PageAllocator(identity.kv_pages, identity.page_tokens), leader.worker.emit
+        return PrefillScheduler(
+            pages, parts.limits, emit, lambda job: leader.congested(job.destination), settings.prefix_cache
+        )
+
+    await leader.serve(schedule, settings.overlap)

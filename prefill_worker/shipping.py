@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from common.engine.staging import StagingBuffer
+from common.engine.transfer.staging import StagingBuffer
 from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.protocol import wire
 from common.protocol.messages import Event, Fragment, KvFrame, Outcome, Staged
@@ -119,8 +119,7 @@ class _Link:
             words = await asyncio.to_thread(frame.data.buffer.download, frame.data)
             items[:] = [item for item in items if item is not frame]
             _release([frame])
-            shape = len(frame.positions), len(frame.layers), -1
-            for piece in frames_of(frame.lease, frame.positions, words.reshape(shape)):
+            for piece in frames_of(frame, words):
                 self.put(piece)
 
 

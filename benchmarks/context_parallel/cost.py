@@ -94,7 +94,7 @@ def predict(shape: Shape, machine: Machine, tokens: int, ranks: int) -> Cost:
 
 
 def shape_of(model: str, token_bytes: int) -> Shape:
-    config = Checkpoint(Settings(model)).config
+    config = Checkpoint(Settings(model)).config.to_dict()
     layers, hidden, heads = config["num_hidden_layers"], config["hidden_size"], config["num_attention_heads"]
     kv_heads, size = config.get("num_key_value_heads") or heads, config.get("head_dim") or hidden // heads
     value_bytes = token_bytes // (2 * layers * kv_heads * size)

@@ -14,6 +14,8 @@ class PageCopy(NamedTuple):
 
     source: int
     target: int
+    # In decode the layers of each window have pages of their own. None: all layers.
+    window: int | None = None
 
 
 class PageAllocator:

@@ -1,12 +1,16 @@
 """The layout of one step's rows."""
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from common.engine.backends.device import Device
+
+Indexes: TypeAlias = NDArray[np.int64]
 
 
 class SequenceRows(NamedTuple):
@@ -19,66 +23,79 @@ class SequenceRows(NamedTuple):
     pages: Sequence[int]
     # Positions that had KV before the step, the same on every rank. They can be gathered ahead of their layer.
     settled_length: int = 0
+    # By window, for layers that have pages of their own.
+    window_pages: Mapping[int, Sequence[int]] | None = None
+
+    def pages_for(self, window: int) -> Sequence[int]:
+        return self.window_pages[window] if self.window_pages else self.pages
 
 
 class Visibility(NamedTuple):
     """Which keys each query sees. Chunks, a rank's share, windows and decode all come down to this.
 
-    The queries of sequence s are rows row_starts[s] to row_starts[s + 1], at least one. Query r sees
-    positions first_keys[r] to key_stops[r]; neither decreases within a sequence. Position p is in slot
-    page_tables[s][p // page_tokens] * page_tokens + p % page_tokens. Other slots may hold anything, NaN too.
+    Row r sees positions first_keys[r] to key_stops[r], through the page table that begins at pages[table_starts[r]].
+    A sequence's rows are neighbours, and neither bound decreases within them. Unseen slots may hold anything, NaN too.
     """
 
-    row_starts: NDArray[np.int64]
-    first_keys: NDArray[np.int64]
-    key_stops: NDArray[np.int64]
-    page_tables: Sequence[Sequence[int]]
+    first_keys: Indexes
+    key_stops: Indexes
+    table_starts: Indexes
+    pages: Indexes
     page_tokens: int
+
+    def slots(self, table_starts: Indexes, positions: Indexes) -> Indexes:
+        page, offset = np.divmod(positions, self.page_tokens)
+        return self.pages[table_starts + page] * self.page_tokens + offset
+
+    def blocks(self, height: int) -> Iterator[slice]:
+        """Cuts the rows into runs of one sequence, of at most this height."""
+        bounds = [0, *(np.flatnonzero(np.diff(self.table_starts)) + 1).tolist(), len(self.table_starts)]
+        for start, stop in itertools.pairwise(bounds):
+            yield from (slice(at, min(at + height, stop)) for at in range(start, stop, height))
+
+    def on_device(self, device: Device) -> "FixedVisibility":
+        first_keys, key_stops, table_starts, pages = map(device.to_device, self[:4])
+        return FixedVisibility(first_keys, key_stops, table_starts, pages, self.page_tokens)
 
 
 class FixedVisibility(NamedTuple):
-    """A Visibility with one query for each sequence, in tensors that are only read when attention runs."""
+    """A Visibility in tensors that are only read when attention runs."""
 
     first_keys: Tensor
     key_stops: Tensor
-    # Sequence s has the page table that begins at pages[table_starts[s]].
     table_starts: Tensor
     pages: Tensor
     page_tokens: int
 
-
-def join_tables(tables: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Where each page table starts, and all of them end to end."""
-    bounds = np.cumsum([0, *map(len, tables)])
-    return bounds[:-1], np.fromiter(itertools.chain.from_iterable(tables), np.int64, bounds[-1])
+    def on_the_host(self) -> Visibility:
+        first_keys, key_stops, table_starts, pages = (tensor.cpu().numpy() for tensor in self[:4])
+        return Visibility(first_keys, key_stops, table_starts, pages, self.page_tokens)
 
 
-def flatten(ranges: Sequence[range]) -> NDArray[np.int64]:
+def flatten(ranges: Sequence[range]) -> Indexes:
     if all(len(values) == 1 for values in ranges):
         return np.array([values.start for values in ranges], np.int64)
     return np.concatenate([np.arange(values.start, values.stop, values.step) for values in ranges])
 
 
-def bidirectional(canvases: Sequence[SequenceRows], page_tokens: int, window: int | None) -> Visibility:
+def causal(sequences: Sequence[SequenceRows], page_tokens: int, window: int) -> Visibility:
+    key_stops = flatten([sequence.local_positions for sequence in sequences]) + 1
+    first_keys = np.maximum(key_stops - window, 0) if window else np.zeros_like(key_stops)
+    return Visibility(first_keys, key_stops, *_join_tables(sequences, page_tokens, window), page_tokens)
+
+
+def bidirectional(canvases: Sequence[SequenceRows], page_tokens: int, window: int) -> Visibility:
     """Each row sees all of its canvas, and as much before it as the first row would see causally."""
     lengths = [len(canvas.local_positions) for canvas in canvases]
     first_keys = [max(0, canvas.local_positions.start + 1 - window) if window else 0 for canvas in canvases]
-    return Visibility(
-        row_starts=np.cumsum([0, *lengths]),
-        first_keys=np.repeat(first_keys, lengths),
-        key_stops=np.repeat([canvas.context_length for canvas in canvases], lengths),
-        page_tables=[canvas.pages for canvas in canvases],
-        page_tokens=page_tokens,
-    )
+    key_stops = [canvas.context_length for canvas in canvases]
+    tables = _join_tables(canvases, page_tokens, window)
+    return Visibility(np.repeat(first_keys, lengths), np.repeat(key_stops, lengths), *tables, page_tokens)
 
 
-def causal(sequences: Sequence[SequenceRows], page_tokens: int, window: int | None) -> Visibility:
-    present = [sequence for sequence in sequences if sequence.local_positions]
-    key_stops = flatten([sequence.local_positions for sequence in present]) + 1
-    return Visibility(
-        row_starts=np.cumsum([0, *(len(sequence.local_positions) for sequence in present)]),
-        first_keys=np.maximum(key_stops - window, 0) if window else np.zeros_like(key_stops),
-        key_stops=key_stops,
-        page_tables=[sequence.pages for sequence in present],
-        page_tokens=page_tokens,
-    )
+def _join_tables(sequences: Sequence[SequenceRows], page_tokens: int, window: int) -> tuple[Indexes, Indexes]:
+    """Where each row's page table starts, and all the tables end to end."""
+    tables = [each.pages_for(window)[: -(-each.context_length // page_tokens)] for each in sequences]
+    bounds = np.cumsum([0, *map(len, tables)])
+    starts = bounds[:-1].repeat([len(each.local_positions) for each in sequences])
+    return starts, np.fromiter(itertools.chain.from_iterable(tables), np.int64, bounds[-1])

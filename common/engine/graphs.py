@@ -1,85 +1,92 @@
-"""Decode over fixed buffers, so that a card can replay a whole forward pass as one graph."""
+"""Small steps over fixed buffers, so that a device can replay a whole forward pass as one graph."""
 
 import bisect
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.batch import FixedVisibility, SequenceRows, join_tables
-from common.engine.kernels.plain import Attention, Kernels, Selection
-from common.engine.models import Model
+from common.cache.state import WHOLE
+from common.engine.backends.backend import Backend
+from common.engine.backends.reference.attention import Attention, AttentionOps, Selection
+from common.engine.batch import FixedVisibility, Indexes, SequenceRows, causal
+from common.engine.models.base import Model
 from common.engine.pool import KvPool
-from common.engine.step import StepContext
+from common.engine.step import Step
 
-# A step is padded to the next of these sizes.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-MOST_ROWS = BUCKETS[-1]
-# A layout is three columns (position, slot, start of the page table), and then the page tables.
-_TABLES_AT = 3 * MOST_ROWS
+# For each window and row: its position, its slot, its first key, its key stop and the start of its page table.
+_COLUMNS = 5
 
 
-def lay_out(sequences: Sequence[SequenceRows], page_slots: int, spare_page: int) -> NDArray[np.int64]:
-    """Rows beyond the sequences are position 0 of the spare page."""
-    tables = [each.pages[: -(-each.context_length // page_slots)] for each in sequences]
-    table_starts, pages = join_tables([*tables, [spare_page]])
-    positions, starts = np.zeros(MOST_ROWS, np.int64), np.full(MOST_ROWS, table_starts[-1])
-    positions[: len(sequences)] = [each.local_positions.start for each in sequences]
-    starts[: len(sequences)] = table_starts[:-1]
-    slots = pages[starts + positions // page_slots] * page_slots + positions % page_slots
-    return np.concatenate([positions, slots, starts, pages])
-
-
-class _FixedStep(StepContext):
-    def __init__(self, layout: Tensor, rows: int, pool: KvPool, kernels: Kernels, longest: int) -> None:
-        positions, slots, self._table_starts = layout[:_TABLES_AT].view(3, -1)[:, :rows]
+class _FixedStep(Step):
+    def __init__(
+        self,
+        pool: KvPool,
+        positions: Tensor,
+        slots: dict[int, Tensor],
+        seen: dict[int, FixedVisibility],
+        ops: AttentionOps,
+        longest: int,
+    ) -> None:
         super().__init__(pool, positions, slots)
-        self._pages, self._kernels, self._longest = layout[_TABLES_AT:], kernels, longest
+        self._seen, self._ops, self._longest = seen, ops, longest
 
-    def _plan(self, window: int | None) -> Attention:
-        return self._kernels.plan_fixed_attention(self._seen(window))
+    def _plan(self, window: int) -> Attention:
+        return self._ops.plan_fixed(self._seen[window])
 
     def _plan_selection(self) -> Selection:
-        return self._kernels.plan_fixed_selection(self._seen(None), self._longest)
-
-    def _seen(self, window: int | None) -> FixedVisibility:
-        key_stops = self.positions + 1
-        first_keys = (key_stops - window).clamp_min_(0) if window else torch.zeros_like(key_stops)
-        return FixedVisibility(first_keys, key_stops, self._table_starts, self._pages, self._pool.page_slots)
+        return self._ops.plan_fixed_selection(self._seen[WHOLE], self._longest)
 
 
-class DecodeGraphs:
-    """The pool's last page is the spare one, which padding writes to. No sequence may be given it."""
+class Graphs:
+    """A step is padded to the next of the device's sizes. Padding writes to the pool's last page, so no sequence
+    may be given that one."""
 
-    def __init__(self, model: Model, pool: KvPool, kernels: Kernels, max_model_len: int) -> None:
-        self._model, self._pool, self._kernels, self._longest = model, pool, kernels, max_model_len
-        most_pages = MOST_ROWS * min(-(-max_model_len // pool.page_slots), pool.pages) + 1
-        self._layout = torch.zeros(_TABLES_AT + most_pages, dtype=torch.int64, device=kernels.device)
-        self._tokens = self._layout.new_zeros(MOST_ROWS)
-        self._hidden = self._layout.new_zeros(MOST_ROWS, model.hidden_size, dtype=kernels.dtype)
-        self._upload([])
+    def __init__(self, model: Model, pool: KvPool, backend: Backend, max_model_len: int) -> None:
+        self._model, self._pool, self._backend, self._longest = model, pool, backend, max_model_len
+        self._sizes, windows = backend.device.graph_rows, pool.layout.windows
+        self._padding = SequenceRows(range(1), 1, (), 0, {window: [pool.pages[window] - 1] for window in windows})
+        most_pages = min(-(-max_model_len // pool.page_slots), pool.pages[WHOLE])
+        # The columns, and then the page tables.
+        words = len(windows) * self._sizes[-1] * (_COLUMNS + most_pages)
+        self._layout = torch.zeros(words, dtype=torch.int64, device=backend.device.torch)
+        self._tokens = self._layout.new_zeros(self._sizes[-1])
         # The largest first, so that the others fit in the memory that it leaves.
-        self._replays = {rows: kernels.capture(partial(self._run, rows)) for rows in reversed(BUCKETS)}
+        self._replays = {rows: self._capture(rows) for rows in reversed(self._sizes)}
 
-    @staticmethod
-    def takes(sequences: Sequence[SequenceRows]) -> bool:
-        return 0 < len(sequences) <= MOST_ROWS and all(len(each.local_positions) == 1 for each in sequences)
+    def takes(self, rows: int) -> bool:
+        return 0 < rows <= self._sizes[-1]
 
     def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor) -> Tensor:
         """The next call overwrites the result."""
-        rows = len(sequences)
-        self._upload(sequences)
+        rows = len(tokens)
+        size = self._sizes[bisect.bisect_left(self._sizes, rows)]
+        self._upload([*sequences, *[self._padding] * (size - rows)])
         self._tokens[:rows].copy_(tokens)
-        self._replays[BUCKETS[bisect.bisect_left(BUCKETS, rows)]]()
-        return self._hidden[:rows]
+        return self._replays[size]()[:rows]
 
     def _upload(self, sequences: Sequence[SequenceRows]) -> None:
-        layout = lay_out(sequences, self._pool.page_slots, self._pool.pages - 1)
-        self._layout[: len(layout)].copy_(self._kernels.to_device(layout))
+        columns: list[Indexes] = []
+        tables: list[Indexes] = []
+        for window in self._pool.layout.windows:
+            seen = causal(sequences, self._pool.page_slots, window)
+            positions, starts = seen.key_stops - 1, seen.table_starts + sum(map(len, tables))
+            columns += positions, seen.slots(seen.table_starts, positions), seen.first_keys, seen.key_stops, starts
+            tables.append(seen.pages)
+        layout = np.concatenate([*columns, *tables])
+        self._layout[: len(layout)].copy_(self._backend.device.to_device(layout))
 
-    def _run(self, rows: int) -> None:
-        step = _FixedStep(self._layout, rows, self._pool, self._kernels, self._longest)
-        self._hidden[:rows].copy_(self._model.forward(self._tokens[:rows], step))
+    def _capture(self, rows: int) -> Callable[[], Tensor]:
+        pool, windows = self._pool, self._pool.layout.windows
+        self._upload([self._padding] * rows)
+        tables_at = len(windows) * _COLUMNS * rows
+        columns, pages = self._layout[:tables_at].view(len(windows), _COLUMNS, rows), self._layout[tables_at:]
+        tokens, positions, slots, seen = self._tokens[:rows], columns[0, 0], {}, {}
+        for window, (_, own_slots, first_keys, key_stops, starts) in zip(windows, columns, strict=True):
+            slots[window] = own_slots
+            seen[window] = FixedVisibility(first_keys, key_stops, starts, pages, pool.page_slots)
+        ops = self._backend.ops.attention
+        return self._backend.device.capture(
+            lambda: self._model(tokens, _FixedStep(pool, positions, slots, seen, ops, self._longest))
+        )

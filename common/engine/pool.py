@@ -1,69 +1,61 @@
-"""The KV pool: what the layers keep for each token, as rows of opaque words."""
+"""The KV pool: what the layers keep for each token, as opaque words."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from common.cache.pages import PageCopy
+from common.cache.state import LayerState, StateLayout
 
 
-class TokenState(NamedTuple):
-    """A tensor that a layer stores for every token."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def words(self) -> int:
-        """Its room in a row, in 32-bit words; the next tensor starts on a 16-byte boundary."""
-        return -(-math.prod(self.shape) * self.dtype.itemsize // 16) * 4
-
-
-def row_words(layer_states: Sequence[Sequence[TokenState]]) -> int:
-    return max(sum(state.words for state in states) for states in layer_states)
-
-
-def unpack(rows: Tensor, states: Sequence[TokenState]) -> dict[str, Tensor]:
-    """Views [slots, *shape] of one layer's rows [slots, words]."""
+def unpack(words: Tensor, state: LayerState) -> dict[str, Tensor]:
+    """Views [slots, *shape] of one layer's [slots, words]."""
     views, offset = {}, 0
-    for state in states:
-        typed = rows[:, offset : offset + state.words].view(state.dtype)
-        views[state.name] = typed[:, : math.prod(state.shape)].unflatten(1, state.shape)
-        offset += state.words
+    for tensor in state.tensors:
+        typed = words[:, offset : offset + tensor.words].view(getattr(torch, tensor.dtype))
+        views[tensor.name] = typed[:, : math.prod(tensor.shape)].unflatten(1, tensor.shape)
+        offset += tensor.words
     return views
 
 
 class KvPool:
-    """One rank's pages. Slot s is row s % page_slots of page s // page_slots."""
+    """One rank's pages. Slot s is place s % page_slots of page s // page_slots."""
 
-    def __init__(
-        self, layer_states: Sequence[Sequence[TokenState]], pages: int, page_slots: int, device: torch.device
-    ) -> None:
-        self.layer_states = layer_states
-        self.pages, self.page_slots = pages, page_slots
-        shape = (len(layer_states), pages * page_slots, row_words(layer_states))
-        self.rows = torch.empty(shape, dtype=torch.int32, device=device)
-        self.layers = [unpack(rows, states) for rows, states in zip(self.rows, layer_states, strict=True)]
-        self.row_bytes = 4 * shape[2]
-        self.token_bytes = self.row_bytes * shape[0]
+    def __init__(self, layout: StateLayout, pages: Mapping[int, int], page_slots: int, device: torch.device) -> None:
+        """`pages` says, by window, how many pages the layers have."""
+        self.layout, self.pages, self.page_slots = layout, pages, page_slots
+        # [layers, slots, words] for each of the layout's stacks.
+        self.stacks = [
+            torch.empty(
+                len(stack.layers), pages[stack.window] * page_slots, stack.words, dtype=torch.int32, device=device
+            )
+            for stack in layout.stacks
+        ]
+        self._words = {
+            layer: words
+            for stack, stored in zip(layout.stacks, self.stacks, strict=True)
+            for layer, words in zip(stack.layers, stored, strict=True)
+        }
+        self.layers = [unpack(self._words[layer], state) for layer, state in enumerate(layout.layers)]
+        self.nbytes = sum(stored.nbytes for stored in self.stacks)
 
     def paged(self, layer: int) -> Tensor:
         """[pages, page_slots, words]"""
-        return self.rows[layer].view(self.pages, self.page_slots, -1)
+        return torch.unflatten(self._words[layer], 0, (-1, self.page_slots))
 
-    def copy(self, copies: Sequence[PageCopy]) -> None:
-        pages = self.rows.unflatten(1, (self.pages, self.page_slots))
-        for source, target in copies:
-            pages[:, target] = pages[:, source]
+    def copy(self, copies: Iterable[PageCopy]) -> None:
+        for source, target, window in copies:
+            for stack, stored in zip(self.layout.stacks, self.stacks, strict=True):
+                if window in (None, stack.window):
+                    pages = torch.unflatten(stored, 1, (-1, self.page_slots))
+                    pages[:, target] = pages[:, source]
 
-    def read(self, slots: Tensor, into: Tensor | None = None) -> Tensor:
+    def read(self, stack: int, slots: Tensor, into: Tensor | None = None) -> Tensor:
         """A copy, [tokens, layers, words]."""
-        return torch.index_select(self.rows.transpose(0, 1), 0, slots, out=into)
+        return torch.index_select(self.stacks[stack].transpose(0, 1), 0, slots, out=into)
 
-    def write(self, slots: Tensor, layers: range, words: Tensor) -> None:
-        target = self.rows[layers.start : layers.stop].transpose(0, 1)
+    def write(self, stack: int, slots: Tensor, layers: range, words: Tensor) -> None:
+        target = self.stacks[stack][layers.start : layers.stop].transpose(0, 1)
         target.index_copy_(0, slots, words.view(len(slots), len(layers), -1))

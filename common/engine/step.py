@@ -7,34 +7,45 @@ import numpy as np
 from torch import Tensor
 
 from common.cache.pages import Shard
+from common.cache.state import WHOLE
+from common.engine.backends.backend import Backend
+from common.engine.backends.index_keys import IndexKeys, Search
+from common.engine.backends.reference.attention import Attention, Selection
 from common.engine.batch import SequenceRows, Visibility, causal, flatten
-from common.engine.exchange import Exchange, GatheredPages
-from common.engine.kernels.index_keys import IndexKeys, Search
-from common.engine.kernels.plain import Attention, Kernels, Selection
 from common.engine.pool import KvPool, unpack
+from common.engine.transfer.gather import GatheredPages
+from common.group.collectives import Collectives
+
+Mask = Callable[[Sequence[SequenceRows], int, int], Visibility]
 
 
-class StepContext(ABC):
-    def __init__(self, pool: KvPool, positions: Tensor, slots: Tensor) -> None:
-        self._pool, self.positions = pool, positions
-        # Where each row's own KV goes in `stored`.
-        self.slots = slots
-        self._attention: dict[int | None, Attention] = {}
+class Step(ABC):
+    """A layer stores its rows, and then calls `attend` or `context` once, with or without rows."""
+
+    def __init__(self, pool: KvPool, positions: Tensor, slots: dict[int, Tensor]) -> None:
+        """`slots` are by window."""
+        self._pool, self.positions, self._slots = pool, positions, slots
+        # By RoPE, so that layers that rotate alike compute their angles once.
+        self.rotations: dict[object, Tensor] = {}
+        self._attention: dict[int, Attention] = {}
         self._selection: Selection | None = None
 
-    def stored(self, layer: int) -> dict[str, Tensor]:
-        """This rank's pool for the layer. The model writes the step's rows before it attends."""
-        return self._pool.layers[layer]
+    def stored(self, layer: int) -> tuple[dict[str, Tensor], Tensor]:
+        """The layer's tensors in this rank's pool, and the slot in them of each row."""
+        return self._pool.layers[layer], self._slots[self._pool.layout.layers[layer].window]
 
     def context(self, layer: int) -> dict[str, Tensor]:
-        """The layer's tensors for whole sequences. Call once for each layer, in order, with or without rows."""
+        """The layer's tensors for whole sequences."""
         return self._pool.layers[layer]
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None = None, cap: float = 0.0) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, scale: float, cap: float = 0.0) -> Tensor:
         """Attention of [rows, heads, dim] over the layer's "kv"; gives [rows, heads * dim]."""
+        kv, window = self.context(layer)["kv"], self._pool.layout.layers[layer].window
+        if not len(queries):
+            return queries.flatten(1)
         if window not in self._attention:
             self._attention[window] = self._plan(window)
-        return self._attention[window](queries, self.context(layer)["kv"], scale, cap)
+        return self._attention[window](queries, kv, scale, cap)
 
     def select(self, search: Search, keys: IndexKeys) -> Tensor:
         """Each row's best keys, as slots of the `context` that the keys are from."""
@@ -42,30 +53,32 @@ class StepContext(ABC):
         return self._selection(search, keys)
 
     @abstractmethod
-    def _plan_selection(self) -> Selection: ...
+    def _plan(self, window: int) -> Attention: ...
 
     @abstractmethod
-    def _plan(self, window: int | None) -> Attention: ...
+    def _plan_selection(self) -> Selection: ...
 
 
-class PackedStep(StepContext):
-    """Any rows of any sequences, laid out on the host."""
+class PackedStep(Step):
+    """Any rows of any sequences, laid out on the host. With `peers`, they hold the rest of each context."""
 
     def __init__(
         self,
         sequences: Sequence[SequenceRows],
         pool: KvPool,
-        kernels: Kernels,
-        exchange: Exchange | None,
+        backend: Backend,
         advance: Callable[[], None],
-        sees: Callable[[Sequence[SequenceRows], int, int | None], Visibility] = causal,
+        peers: Collectives | None = None,
+        mask: Mask = causal,
     ) -> None:
-        shard = exchange.shard if exchange else Shard()
-        positions = flatten([rows.local_positions for rows in sequences])
-        slots = np.concatenate([shard.slots(rows.local_positions, rows.pages, pool.page_slots) for rows in sequences])
-        super().__init__(pool, kernels.to_device(positions), kernels.to_device(slots))
-        self._kernels, self._advance, self._sees = kernels, advance, sees
-        self._gathered = GatheredPages(sequences, pool, kernels, exchange) if exchange else None
+        shard, to_device = peers.shard if peers else Shard(), backend.device.to_device
+        slots = {}
+        for window in pool.layout.windows:
+            own = [shard.slots(rows.local_positions, rows.pages_for(window), pool.page_slots) for rows in sequences]
+            slots[window] = to_device(np.concatenate([np.empty(0, np.int64), *own]))
+        super().__init__(pool, to_device(flatten([rows.local_positions for rows in sequences])), slots)
+        self._ops, self._advance, self._mask = backend.ops.attention, advance, mask
+        self._gathered = GatheredPages(sequences, pool, backend.device, peers) if peers else None
         self._sequences = self._gathered.sequences if self._gathered else sequences
         self._page_tokens = pool.page_slots * shard.ranks
 
@@ -73,10 +86,10 @@ class PackedStep(StepContext):
         self._advance()
         if self._gathered is None:
             return self._pool.layers[layer]
-        return unpack(self._gathered.layer(layer), self._pool.layer_states[layer])
+        return unpack(self._gathered.layer(layer), self._pool.layout.layers[layer])
 
-    def _plan(self, window: int | None) -> Attention:
-        return self._kernels.plan_attention(self._sees(self._sequences, self._page_tokens, window))
+    def _plan(self, window: int) -> Attention:
+        return self._ops.plan(self._mask(self._sequences, self._page_tokens, window))
 
     def _plan_selection(self) -> Selection:
-        return self._kernels.plan_selection(self._sees(self._sequences, self._page_tokens, None))
+        return self._ops.plan_selection(self._mask(self._sequences, self._page_tokens, WHOLE))

@@ -5,14 +5,17 @@ import numpy as np
 import pytest
 
 from common.cache.pages import PageAllocator
+from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome
 from common.protocol.records import TOKENS_ONLY, Columns, bare
 from decode_worker import burst
+from decode_worker.pages import DecodePages
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler
 
-STEADY, BLOCKS = ModelTraits(1, 4), ModelTraits(1, 4, prefill_tokens=0, block_tokens=4)
+LAYOUT = StateLayout([LayerState((TokenTensor("kv", (4,), "float32"),))])
+STEADY, BLOCKS = ModelTraits(LAYOUT), ModelTraits(LAYOUT, prefill_tokens=0, block_tokens=4)
 PROMPT_COLUMNS = Columns(logprob=True, top_k=2, named=3)
 
 
@@ -24,7 +27,11 @@ class Worker:
     def __init__(self, pages=100, traits=STEADY, **more):
         self.pages, self.traits, self.sent, self._clock = PageAllocator(pages, 4), traits, [], 0
         self.scheduler = DecodeScheduler(
-            self.pages, traits, lambda _, item: self.sent.append(item), lambda _: False, **more
+            DecodePages(LAYOUT, {WHOLE: self.pages}),
+            traits,
+            lambda _, item: self.sent.append(item),
+            lambda _: False,
+            **more,
         )
 
     def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None):
@@ -43,7 +50,7 @@ class Worker:
         self.scheduler.receive(Fragment(job.lease, PROMPT, range(1, length), PROMPT_COLUMNS, records))
         for choice in job.choices:
             self.scheduler.receive(output(job, choice, length, [7] * self.traits.prefill_tokens))
-        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(length, np.int32)))
+        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(4 * length, np.int32)))
         return job
 
     def record(self, step, count=1):
@@ -143,7 +150,11 @@ def test_choices_share_the_prompt_and_copy_only_its_last_page():
     worker = Worker()
     worker.fill(worker.add("a", length=41, n=4))
     step = worker.step()
-    assert len(step.arrivals) == 1 and len(step.copies) == 3 and worker.pages.used == 11 + 3
+    assert (
+        len(step.arrivals) == 1
+        and sum(len(each.copies) for each in step.continuations) == 3
+        and worker.pages.used == 11 + 3
+    )
 
 
 def test_more_choices_than_pages_still_get_on():
@@ -155,7 +166,7 @@ def test_more_choices_than_pages_still_get_on():
 def test_a_late_frame_never_lands_in_reused_pages():
     worker = Worker(pages=2)
     aborted = worker.add("aborted", max_tokens=2)
-    worker.scheduler.receive(KvFrame(aborted.lease, range(3), range(1), np.zeros(3, np.int32)))
+    worker.scheduler.receive(KvFrame(aborted.lease, range(3), range(1), np.zeros(4 * 3, np.int32)))
     worker.scheduler.cancel(Cancel(aborted.lease))
     worker.scheduler.add(replace(aborted, lease=Lease("next", 0)))
     assert worker.step() is None

@@ -1,13 +1,15 @@
-"""Every topology gives what one float32 forward pass in transformers gives."""
+"""Every topology gives what one float32 forward pass in transformers gives, and all give the same bits."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import transformers
 
 from splitfill import Sampling, ScoreOptions
 from tests.support import oracle
+from tests.support.bits import bits_of, generation_bits
 from tests.support.checkpoints import DISTILGPT2, SMOLLM
 from tests.support.clusters import in_process, processes
 
@@ -17,6 +19,8 @@ TEXT = (
     "The lighthouse keeper counted 214 steps each evening, and each evening the number surprised him. "
     "He wrote it in the log beside the wind, the tide and the ships: naïve 東京 🦊."
 )
+# By model and prompts: what the first topology gave.
+SEEN = {}
 
 
 def check_mixed_batch(cluster, prompts, generating):
@@ -35,11 +39,19 @@ def check_mixed_batch(cluster, prompts, generating):
         assert tokens == oracle.logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
         assert len(tokens) == GREEDY.max_tokens
         assert first.choices[0].token_ids.tolist() == tokens[:1]
+        rescored = client.score(prompt + tokens, replace(EVERYTHING, start=len(prompt)))
+        assert bits_of(rescored) == bits_of(generation.choices[0].scores)
+    bits = [*map(bits_of, scored.result()), *map(generation_bits, generated)]
+    assert bits == SEEN.setdefault(repr([model, prompts, generating]), bits)
 
 
-@pytest.mark.parametrize("chunk_tokens", [0, 29])
-@pytest.mark.parametrize("cp", [1, 2, 3, 8])
-@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    ("family", "cp", "chunk_tokens"),
+    [
+        *itertools.product(["llama3", "mistral", "qwen2", "qwen3", "gpt2"], [1, 2, 3, 8], [0, 29]),
+        *((family, *topology) for family in ("qwen3-moe", "gemma2", "gemma3") for topology in [(1, 0), (3, 29)]),
+    ],
+)
 def test_families_at_every_topology(tiny, family, cp, chunk_tokens):
     with in_process(tiny(family), cp=cp, chunk_tokens=chunk_tokens, overlap=cp % 2 == 1) as cluster:
         prompts = [oracle.random_prompt(length, 0) for length in (1, 2, 7, 28, 29, 30, 59, 140)]
@@ -90,6 +102,8 @@ def test_request_absent_from_a_rank(tiny, chunk_tokens):
                 prompts, sampling, prompt_scores=EVERYTHING, output_scores=EVERYTHING
             ):
                 oracle.assert_generation_matches(generation, cluster.model)
+                bits = generation_bits(generation)
+                assert bits == SEEN.setdefault(generation.prompt_token_ids.tobytes(), bits)
 
 
 def test_lengths_around_chunk_and_page_sizes(cluster):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from common.engine.engine import Engine
-from common.engine.head import Head
+from common.engine.sampling.head import Head
 from splitfill import InvalidRequestError, Sampling, ScoreOptions
 from tests.support import oracle
 from tests.support.clusters import in_process

@@ -12,12 +12,14 @@ import safetensors.torch
 import torch
 import transformers
 
-from common.engine.kernels.plain import Kernels
+from common.engine.backends.backend import Limits
 from common.engine.pool import KvPool
 from splitfill import InvalidRequestError, Sampling, ScoreOptions, SplitfillError
 from tests.support import oracle
+from tests.support.bits import generation_bits
 from tests.support.checkpoints import EOS, MAX_LEN, VOCAB_SIZE
 from tests.support.clusters import in_process, processes
+from tests.support.engines import poison
 
 FULL = ScoreOptions(top_k=3, rank=True, entropy=True)
 GREEDY = Sampling(max_tokens=5, temperature=0, ignore_eos=True)
@@ -109,6 +111,7 @@ def test_unlike_requests_in_one_batch_equal_the_same_alone(cluster):
         assert [each.token_ids.tolist() for each in generation.choices] == [
             each.token_ids.tolist() for each in run(number).choices
         ]
+        assert generation.prompt_scores is None or generation_bits(generation) == generation_bits(run(number))
 
 
 def test_stop_ids_eos_and_min_tokens(cluster):
@@ -133,7 +136,9 @@ def test_choices_differ_and_each_prompt_is_prefilled_and_shipped_once(tiny, monk
     written = []
     write = KvPool.write
     monkeypatch.setattr(
-        KvPool, "write", lambda pool, slots, *rest: (written.append(len(slots)), write(pool, slots, *rest))
+        KvPool,
+        "write",
+        lambda pool, stack, slots, *rest: (written.append(len(slots)), write(pool, stack, slots, *rest)),
     )
     prompts = [oracle.random_prompt(length, 9) for length in (37, 50)]
     with in_process(tiny("llama"), cp=2, prefix_cache=False) as cluster:
@@ -205,7 +210,7 @@ def test_a_nan_fails_its_own_request_and_no_other(tiny, tmp_path, monkeypatch, c
     safetensors.torch.save_file(weights, tmp_path / "poisoned")
     (tmp_path / "poisoned").replace(model / "model.safetensors")
     build = KvPool.__init__
-    monkeypatch.setattr(KvPool, "__init__", lambda pool, *arguments: (build(pool, *arguments), pool.rows.fill_(-1))[0])
+    monkeypatch.setattr(KvPool, "__init__", lambda pool, *arguments: (build(pool, *arguments), poison(pool))[0])
     clean, greedy = [token + 10 for token in oracle.random_prompt(60, 13, 300)], {"temperature": 0, "ignore_eos": True}
     with in_process(str(model), cp=cp) as cluster, ThreadPoolExecutor() as threads:
         client, sampling = cluster.client, Sampling(max_tokens=30, logit_bias={5: -100}, **greedy)
@@ -249,4 +254,4 @@ def test_unbounded_logits(tmp_path, monkeypatch, compiler):
 
         unscored = peak_bytes(ScoreOptions(start=4095, top_k=20, rank=True, entropy=True))
         scored = peak_bytes(ScoreOptions(top_k=20, rank=True, entropy=True))
-    assert scored - unscored <= Kernels.head_budget_bytes
+    assert scored - unscored <= Limits.head_bytes

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from common.engine.backends.cuda.sharing import CardShare
+from common.engine.backends.device import Device
 from tests.support.clusters import in_process, processes
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -24,16 +26,18 @@ needs_card_or_interpreter = pytest.mark.skipif(
 )
 
 
-def open_kernels(dtype, hopper=True):
+def open_triton(dtype, hopper=True, same_bits=False):
     """`hopper` picks the interpreter's tiles. A card has its own."""
-    from common.engine.kernels.cuda.card import CudaKernels
-    from common.engine.kernels.cuda.fused import TritonKernels
-    from common.engine.kernels.cuda.tiling import Chip
+    from common.engine.backends.cuda.card import open_card
+    from common.engine.backends.cuda.operators import GRAPH_ROWS, triton_backend
+    from common.engine.backends.cuda.tiling import Chip
 
     if not INTERPRETING:
-        return CudaKernels(0, dtype, same_bits=False)
+        return open_card(CardShare(0, 1), dtype, same_bits)
     _mend_interpreter()
-    return TritonKernels(torch.device("cpu"), dtype, Chip(hopper, multiprocessors=2))
+    device = Device()
+    device.graph_rows = GRAPH_ROWS
+    return triton_backend(device, dtype, Chip(hopper, multiprocessors=2), same_bits)
 
 
 @contextlib.contextmanager
@@ -44,8 +48,17 @@ def serving(model, dtype, **flags):
         with processes(model, device="cuda", http=False, **flags) as cluster:
             yield cluster
         return
-    kernels = mock.patch("common.engine.engine.open_device", lambda *_: open_kernels(getattr(torch, dtype)))
-    with kernels, mock.patch("torch.nn.functional.linear", _row_by_row), in_process(model, **flags) as cluster:
+
+    def open_backend(assignment, role_processes, same_bits):
+        return open_triton(getattr(torch, dtype), same_bits=same_bits)
+
+    with (
+        mock.patch("prefill_worker.engine.open_backend", open_backend),
+        mock.patch("decode_worker.engine.open_backend", open_backend),
+        mock.patch("torch.nn.functional.linear", _row_by_row),
+        mock.patch("torch.mm", lambda rows, matrix, out: out.copy_(_row_by_row(rows, matrix.T))),
+        in_process(model, **flags) as cluster,
+    ):
         yield cluster
 
 

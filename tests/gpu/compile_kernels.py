@@ -6,6 +6,7 @@ Prints a line of JSON for each.
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,13 +14,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from common.engine.batch import FixedVisibility, SequenceRows, causal
-from common.engine.kernels.cuda.fused import TritonKernels
-from common.engine.kernels.cuda.tiling import Chip
-from common.engine.kernels.index_keys import IndexKeys, Search
-from common.engine.kernels.plain import Norm
+from common.engine.backends.cuda.operators import triton_backend
+from common.engine.backends.cuda.tiling import Chip
+from common.engine.backends.device import Device
+from common.engine.backends.index_keys import IndexKeys, Search
+from common.engine.backends.reference.gemm import Matrix
+from common.engine.backends.reference.rowwise import HeadNorms
+from common.engine.batch import SequenceRows, causal
 
 VOCAB_SIZE, HIDDEN_SIZE = 128256, 4096
+SEEN = causal([SequenceRows(range(2), 2, [0])], 64, 0)
 
 
 def compile_instead_of_launching(capability):
@@ -43,59 +47,60 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.__getitem__ = launcher
 
 
-def products(kernels, dim, with_head, cap=0.0):
-    queries, kv = (torch.empty(shape, dtype=kernels.dtype) for shape in [(2, 32, dim), (64, 2, 8, dim)])
+def products(ops, dim, with_head, cap=0.0):
+    queries, kv = (torch.empty(shape, dtype=ops.dtype) for shape in [(2, 32, dim), (64, 2, 8, dim)])
     index = torch.zeros(2, dtype=torch.int64)
-    kernels.plan_attention(causal([SequenceRows(range(2), 2, [0])], 64, None))(queries, kv, 1.0, cap)
-    kernels.plan_fixed_attention(FixedVisibility(index, index, index, index, 64))(queries, kv, 1.0, cap)
+    ops.attention.plan(SEEN)(queries, kv, 1.0, cap)
+    ops.attention.plan_fixed(SEEN.on_device(Device()))(queries, kv, 1.0, cap)
     if with_head:
-        weight = torch.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=kernels.dtype)  # never touched, so it takes no memory
-        kernels.capped_head(weight, cap).own_logprobs(weight[:2], index)
+        weight = torch.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=ops.dtype)  # never touched, so it takes no memory
+        ops.gemm.fused_head(Matrix(weight, *weight.shape), cap).logprobs(weight[:2], index)
 
 
-def sparse_and_experts(kernels, fp8):
+def sparse_and_experts(ops, fp8):
     """At the sizes of DeepSeek V3.2."""
 
-    def empty(*shape, dtype=kernels.dtype):
+    def empty(*shape, dtype=ops.dtype):
         return torch.empty(shape, dtype=dtype)
 
     keys = IndexKeys(empty(64, 128, dtype=torch.int8), torch.empty(64, 1)) if fp8 else IndexKeys(empty(64, 128))
     search = Search(empty(2, 64, 128), torch.empty(2, 64), 2048)
-    selected = kernels.plan_selection(causal([SequenceRows(range(2), 2, [0])], 64, None))(search, keys)
-    kernels.attend_selected(empty(2, 128, 576), empty(64, 576), selected, 512, 1.0)
-    experts = kernels.experts([(empty(512, 256), empty(256, 256))] * 256, kernels.gelu_gate)
-    experts(empty(2, 256), torch.zeros(2, 8, dtype=torch.int64), torch.empty(2, 8))
+    selected = ops.attention.plan_selection(SEEN)(search, keys)
+    ops.attention.attend_selected(empty(2, 128, 576), empty(64, 576), selected, 512, 1.0)
+    gate_up, down = Matrix(empty(256, 512, 256), 512, 256), Matrix(empty(256, 256, 256), 256, 256)
+    routing = torch.zeros(2, 8, dtype=torch.int64), torch.empty(2, 8)
+    ops.gemm.experts(empty(2, 256), *routing, gate_up, partial(ops.rowwise.gate, function="gelu_tanh"), down)
 
 
-def the_rest(kernels):
+def the_rest(ops):
     def empty(*shape):
-        return torch.empty(shape, dtype=kernels.dtype)
+        return torch.empty(shape, dtype=ops.dtype)
 
     index, logits = torch.zeros(2, dtype=torch.int64), torch.empty(2, VOCAB_SIZE)
-    for delta in (None, empty(2, HIDDEN_SIZE)):
-        kernels.add_norm(empty(2, HIDDEN_SIZE), delta, Norm(empty(HIDDEN_SIZE), 1e-5))
-    for norm in (None, Norm(empty(40, 128), 1e-5)):
-        rotation = torch.empty(2, 1, 64, dtype=torch.complex64)
-        kernels.rotate_and_store(empty(2, 48 * 128), rotation, norm, empty(64, 2, 8, 128), index)
-    kernels.gate(empty(2, 2 * 14336))
-    kernels.top_ids(logits, kernels.summarise(logits, index, True, True).group_peaks, 5)
-    kernels.gumbel(np.zeros((2, 2), np.uint32), VOCAB_SIZE)
+    for weight in (None, torch.empty(HIDDEN_SIZE)):
+        ops.rowwise.rms_norm(empty(2, HIDDEN_SIZE), weight, 1e-5)
+    norms, rotation = HeadNorms(torch.empty(128), torch.empty(128), 1e-5), torch.empty(2, 128)
+    for given in ((None, None), (None, rotation), (norms, rotation), (norms._replace(of_values=True), rotation)):
+        ops.rowwise.rotate_and_store(empty(2, 48 * 128), *given, empty(64, 2, 8, 128), index)
+    ops.rowwise.gate(empty(2, 2 * 14336), "silu")
+    ops.logits.top_ids(logits, ops.logits.summarise(logits, index, True, True).group_peaks, 5)
+    ops.logits.gumbel(np.zeros((2, 2), np.uint32), VOCAB_SIZE)
 
 
-def kernels_for(capability, dtype):
+def ops_for(capability, dtype):
     compile_instead_of_launching(capability)
-    return TritonKernels(torch.device("cpu"), dtype, Chip(capability == 90, 132))
+    return triton_backend(Device(), dtype, Chip(capability == 90, 132), same_bits=False).ops
 
 
 if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
-        products(kernels_for(capability, torch.bfloat16), 128, with_head=True)
-        the_rest(kernels_for(capability, torch.bfloat16))
-        sparse_and_experts(kernels_for(capability, torch.bfloat16), fp8=True)
+        products(ops_for(capability, torch.bfloat16), 128, with_head=True)
+        the_rest(ops_for(capability, torch.bfloat16))
+        sparse_and_experts(ops_for(capability, torch.bfloat16), fp8=True)
         # The other tilings are the same on every chip, so the one with less shared memory is their test.
         if capability != 90:
-            products(kernels_for(capability, torch.float16), 256, with_head=False, cap=50.0)
-            products(kernels_for(capability, torch.bfloat16), 512, with_head=False)
-            products(kernels_for(capability, torch.float32), 512, with_head=False)
-            sparse_and_experts(kernels_for(capability, torch.float32), fp8=False)
-            products(kernels_for(capability, torch.float32), 256, with_head=True, cap=30.0)
+            products(ops_for(capability, torch.float16), 256, with_head=False, cap=50.0)
+            products(ops_for(capability, torch.bfloat16), 512, with_head=False)
+            products(ops_for(capability, torch.float32), 512, with_head=False)
+            sparse_and_experts(ops_for(capability, torch.float32), fp8=False)
+            products(ops_for(capability, torch.float32), 256, with_head=True, cap=30.0)

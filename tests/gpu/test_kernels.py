@@ -1,14 +1,18 @@
-"""Every Triton kernel against its plain twin."""
+"""Every Triton kernel against the reference."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from common.cache.pages import Shard
-from common.engine.batch import FixedVisibility, SequenceRows, bidirectional, causal, join_tables
-from common.engine.kernels.plain import Kernels, Norm
-from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_kernels
+from common.engine.backends.backend import reference_backend
+from common.engine.backends.reference.rowwise import HeadNorms
+from common.engine.batch import SequenceRows, bidirectional, causal
+from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_triton
 from tests.support import sparse
+from tests.support.operators import matrix_of
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -21,12 +25,13 @@ def seeded():
 
 
 def twins(dtype, **options):
-    kernels = open_kernels(dtype, **options)
-    return kernels, Kernels(kernels.device, dtype)
+    """The back end, its operators, and the reference's."""
+    backend = open_triton(dtype, **options)
+    return backend, backend.ops, reference_backend(backend.device, dtype).ops
 
 
-def noise(kernels, *shape):
-    return torch.randn(shape).to(kernels.device, kernels.dtype)
+def noise(backend, *shape):
+    return torch.randn(shape).to(backend.device.torch, backend.ops.dtype)
 
 
 def assert_close(actual, expected):
@@ -36,99 +41,109 @@ def assert_close(actual, expected):
 
 
 @each_dtype
-@pytest.mark.parametrize("adds", [False, True])
-def test_add_norm(dtype, adds):
-    kernels, plain = twins(dtype)
-    residual, norm = noise(kernels, 3, 200), Norm(noise(kernels, 200), 1e-2)
-    delta, plain_residual = noise(kernels, 3, 200) if adds else None, residual.clone()
-    assert_close(kernels.add_norm(residual, delta, norm), plain.add_norm(plain_residual, delta, norm))
-    assert torch.equal(residual, plain_residual)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_rms_norm(dtype, weighted):
+    backend, ops, plain = twins(dtype)
+    arguments = noise(backend, 3, 210)[:, 10:], noise(backend, 200).float() if weighted else None, 1e-2
+    assert_close(ops.rowwise.rms_norm(*arguments), plain.rowwise.rms_norm(*arguments))
 
 
 @each_dtype
 def test_gate(dtype):
-    kernels, plain = twins(dtype)
-    gate_up = noise(kernels, 3, 2 * 2100)
+    backend, ops, plain = twins(dtype)
+    gate_up = noise(backend, 3, 2 * 2100)
     gate_up[0, :2] = torch.tensor([-200, 200])
-    assert_close(kernels.gate(gate_up.clone()), plain.gate(gate_up))
-    assert_close(kernels.gelu_gate(gate_up.clone()), plain.gelu_gate(gate_up))
+    for function in ("silu", "gelu_tanh"):
+        assert_close(ops.rowwise.gate(gate_up, function), plain.rowwise.gate(gate_up, function))
 
 
 @each_dtype
 def test_experts(dtype):
     """Expert 0 has no rows, and expert 1 has all of them, which is more than a tile."""
-    kernels, plain = twins(dtype)
-    matrices = [(noise(kernels, 2 * 70, 72) / 12, noise(kernels, 72, 70) / 12) for _ in range(5)]
-    rows, shares = noise(kernels, 67, 72), noise(kernels, 67, 2).float().softmax(1)
+    backend, ops, plain = twins(dtype)
+    gate_up, down = (matrix_of(ops, noise(backend, 5, *shape) / 12) for shape in [(2 * 70, 72), (72, 70)])
+    experts = gate_up, partial(plain.rowwise.gate, function="silu"), down
+    rows, shares = noise(backend, 67, 72), noise(backend, 67, 2).float().softmax(1)
     rows[5] = torch.nan
-    chosen = torch.stack([torch.randint(2, 5, (67,)), torch.tensor(1).expand(67)], 1).to(kernels.device)
-    mixed = kernels.experts(matrices, plain.gate)(rows, chosen, shares)
+    chosen = torch.stack([torch.randint(2, 5, (67,)), torch.tensor(1).expand(67)], 1).to(backend.device.torch)
+    mixed = ops.gemm.experts(rows, chosen, shares, *experts)
     assert mixed.isnan().any(1).nonzero().tolist() == [[5]]
-    assert_close(mixed, plain.experts(matrices, plain.gate)(rows, chosen, shares))
+    assert_close(mixed, plain.gemm.experts(rows, chosen, shares, *experts))
 
 
 @each_dtype
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("does", ["stores", "rotates", "norms", "norms values"])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 16), (7, 1, 80), (2, 2, 256), (16, 8, 128)])
-def test_rotate_and_store(dtype, normed, heads, kv_heads, dim):
-    kernels, plain = twins(dtype)
-    qkv, angles = noise(kernels, 3, (heads + 2 * kv_heads) * dim), 3 * noise(kernels, 3, 1, dim // 2).float()
-    rotation = torch.polar(torch.full_like(angles, 1.1), angles)
-    norm = Norm(noise(kernels, heads + kv_heads, dim), 1e-2) if normed else None
-    pool, slots = noise(kernels, 9, 3, kv_heads, dim), kernels.to_device(np.array([7, 0, 4]))
+def test_rotate_and_store(dtype, does, heads, kv_heads, dim):
+    backend, ops, plain = twins(dtype)
+    qkv, angles = noise(backend, 3, (heads + 2 * kv_heads) * dim), 3 * noise(backend, 3, dim // 2).float()
+    rotation = None if does == "stores" else 1.1 * torch.cat([angles.cos(), angles.sin()], 1)
+    norms = HeadNorms(*noise(backend, 2, dim).float(), 1e-2, "values" in does) if "norms" in does else None
+    pool, slots = noise(backend, 9, 3, kv_heads, dim), backend.device.to_device(np.array([7, 0, 4]))
     plain_pool = pool.clone()
-    queries = kernels.rotate_and_store(qkv.clone(), rotation, norm, pool[:, :2], slots)
-    assert_close(queries, plain.rotate_and_store(qkv, rotation, norm, plain_pool[:, :2], slots))
+    queries = ops.rowwise.rotate_and_store(qkv.clone(), norms, rotation, pool[:, :2], slots)
+    assert_close(queries, plain.rowwise.rotate_and_store(qkv, norms, rotation, plain_pool[:, :2], slots))
     assert_close(pool, plain_pool)
 
 
-def paged(kernels, positions, kv_heads, dim, window):
+def paged(backend, positions, kv_heads, dim, window):
     """Scattered pages, with NaN in every slot that no query sees."""
     free = np.random.default_rng(0).permutation(24).tolist()
-    kv, sequences = noise(kernels, len(free) * PAGE, 2, kv_heads, dim).fill_(torch.nan), []
+    kv, sequences = noise(backend, len(free) * PAGE, 2, kv_heads, dim).fill_(torch.nan), []
     for own in positions:
         pages = [free.pop() for _ in range(own[-1] // PAGE + 1)]
         seen = range(max(0, own[0] + 1 - window) if window else 0, own[-1] + 1)
-        kv[kernels.to_device(Shard().slots(seen, pages, PAGE))] = noise(kernels, len(seen), 2, kv_heads, dim)
+        kv[backend.device.to_device(Shard().slots(seen, pages, PAGE))] = noise(backend, len(seen), 2, kv_heads, dim)
         sequences.append(SequenceRows(own, own[-1] + 1, pages))
     return kv, sequences
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, None), (7, 1, 80, 37), (1, 1, 256, None)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, 0), (7, 1, 80, 37), (1, 1, 256, 0)])
 def test_packed_attention(dtype, window, heads, kv_heads, dim):
-    kernels, plain = twins(dtype)
+    backend, ops, plain = twins(dtype)
     positions = [range(1), range(66), range(101, 140, 3), range(63, 64)]
-    kv, sequences = paged(kernels, positions, kv_heads, dim, window)
+    kv, sequences = paged(backend, positions, kv_heads, dim, window)
     visibility = causal(sequences, PAGE, window)
-    queries = noise(kernels, sum(map(len, positions)), 3, heads, dim)[:, 0]
-    output = kernels.plan_attention(visibility)(queries, kv, dim**-0.5)
+    queries = noise(backend, sum(map(len, positions)), 3, heads, dim)[:, 0]
+    output = ops.attention.plan(visibility)(queries, kv, dim**-0.5)
     assert output.isfinite().all()
-    assert_close(output, plain.plan_attention(visibility)(queries, kv, dim**-0.5))
+    assert_close(output, plain.attention.plan(visibility)(queries, kv, dim**-0.5))
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, None), (7, 1, 80, 150), (1, 1, 256, None)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 16, 0), (7, 1, 80, 150), (1, 1, 256, 0)])
 def test_split_attention(dtype, window, heads, kv_heads, dim):
-    kernels, plain = twins(dtype)
-    kv, sequences = paged(kernels, [range(at, at + 1) for at in (0, 128, 530)], kv_heads, dim, window)
+    backend, ops, plain = twins(dtype)
+    kv, sequences = paged(backend, [range(at, at + 1) for at in (0, 128, 530)], kv_heads, dim, window)
     visibility = causal(sequences, PAGE, window)
-    arrays = visibility.first_keys, visibility.key_stops, *join_tables(visibility.page_tables)
-    seen, queries = FixedVisibility(*map(kernels.to_device, arrays), PAGE), noise(kernels, 3, heads, dim)
-    output = kernels.plan_fixed_attention(seen)(queries, kv, dim**-0.5)
+    seen, queries = visibility.on_device(backend.device), noise(backend, 3, heads, dim)
+    output = ops.attention.plan_fixed(seen)(queries, kv, dim**-0.5)
     assert output.isfinite().all()
-    assert_close(output, plain.plan_fixed_attention(seen)(queries, kv, dim**-0.5))
+    assert_close(output, plain.attention.plan_fixed(seen)(queries, kv, dim**-0.5))
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_with_same_bits_decode_attends_as_prefill_does(window):
+    backend, ops, _plain = twins(torch.float16, same_bits=True)
+    kv, (prompt,) = paged(backend, [range(140)], 2, 16, window)
+    queries, decoded = noise(backend, 140, 4, 16), [0, 63, 64, 139]
+    whole = ops.attention.plan(causal([prompt], PAGE, window))(queries, kv, 0.25)
+    seen = causal([SequenceRows(range(at, at + 1), at + 1, prompt.pages) for at in decoded], PAGE, window)
+    assert torch.equal(
+        ops.attention.plan_fixed(seen.on_device(backend.device))(queries[decoded], kv, 0.25), whole[decoded]
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize(("dim", "cap"), [(16, 2.0), (16, 50.0), (512, 0.0)])
 def test_attention_of_a_canvas_and_with_a_cap(dtype, dim, cap):
-    kernels, plain = twins(dtype)
-    kv, sequences = paged(kernels, [range(62, 70), range(8)], 1, dim, 20)
-    visibility, queries = bidirectional(sequences, PAGE, 20), noise(kernels, 16, 2, dim)
-    expected = plain.plan_attention(visibility)(queries, kv, dim**-0.5, cap)
+    backend, ops, plain = twins(dtype)
+    kv, sequences = paged(backend, [range(62, 70), range(8)], 1, dim, 20)
+    visibility, queries = bidirectional(sequences, PAGE, 20), noise(backend, 16, 2, dim)
+    expected = plain.attention.plan(visibility)(queries, kv, dim**-0.5, cap)
     assert expected.isfinite().all()
-    assert_close(kernels.plan_attention(visibility)(queries, kv, dim**-0.5, cap), expected)
+    assert_close(ops.attention.plan(visibility)(queries, kv, dim**-0.5, cap), expected)
 
 
 @pytest.mark.parametrize(
@@ -136,25 +151,27 @@ def test_attention_of_a_canvas_and_with_a_cap(dtype, dim, cap):
 )
 def test_selection(dtype, fp8):
     """The budget holds the scores of three rows at a time."""
-    kernels, plain = twins(dtype)
-    kernels.selection_bytes = 3 * 4 * 2112
-    visibility, search, keys = sparse.problem(kernels, [range(1), range(19, 23, 3), range(2100, 2101)], fp8)
-    assert torch.equal(kernels.plan_selection(visibility)(search, keys), plain.plan_selection(visibility)(search, keys))
+    backend, ops, plain = twins(dtype)
+    ops.attention.selection_bytes = 3 * 4 * 2112
+    visibility, search, keys = sparse.problem(backend, [range(1), range(19, 23, 3), range(2100, 2101)], fp8)
+    assert torch.equal(
+        ops.attention.plan_selection(visibility)(search, keys), plain.attention.plan_selection(visibility)(search, keys)
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize(("heads", "value_dim", "dim"), [(35, 24, 32), (2, 512, 576)])
 def test_attention_to_selected_keys(dtype, heads, value_dim, dim):
-    kernels, plain = twins(dtype)
-    latents, selected = sparse.selected_latents(kernels, dim, [1, 17, 40])
-    arguments = noise(kernels, 3, heads, dim), latents, selected, value_dim, dim**-0.5
-    assert kernels.attend_selected(*arguments).isfinite().all()
-    assert_close(kernels.attend_selected(*arguments), plain.attend_selected(*arguments))
+    backend, ops, plain = twins(dtype)
+    latents, selected = sparse.selected_latents(backend, dim, [1, 17, 40])
+    arguments = noise(backend, 3, heads, dim), latents, selected, value_dim, dim**-0.5
+    assert ops.attention.attend_selected(*arguments).isfinite().all()
+    assert_close(ops.attention.attend_selected(*arguments), plain.attention.attend_selected(*arguments))
 
 
-def awkward_logits(kernels, vocab_size):
+def awkward_logits(backend, vocab_size):
     """Rows: ordinary, full of ties, nearly all impossible, zeros of both signs, and very peaked."""
-    logits = 3 * noise(kernels, 5, vocab_size)
+    logits = 3 * noise(backend, 5, vocab_size)
     logits[1] = logits[1].round()
     logits[2, : vocab_size - 3] = -torch.inf
     logits[3] *= 0
@@ -164,26 +181,31 @@ def awkward_logits(kernels, vocab_size):
 
 @pytest.mark.parametrize("vocab_size", [40, 333, 8320])
 def test_summary_and_top_ids(vocab_size):
-    kernels, plain = twins(torch.float32)
-    logits, targets = awkward_logits(kernels, vocab_size), kernels.to_device(np.array([0, 17, 5, 30, vocab_size - 1]))
-    summary, expected = (each.summarise(logits, targets, rank=True, entropy=True) for each in (kernels, plain))
+    backend, ops, plain = twins(torch.float32)
+    logits, targets = (
+        awkward_logits(backend, vocab_size),
+        backend.device.to_device(np.array([0, 17, 5, 30, vocab_size - 1])),
+    )
+    summary, expected = (
+        each.summarise(logits, targets, rank=True, entropy=True) for each in (ops.logits, plain.logits)
+    )
     for column in ("peak", "group_peaks", "ranks"):
         assert torch.equal(getattr(summary, column), getattr(expected, column)), column
     assert_close(summary.log_sum, expected.log_sum)
     assert_close(summary.entropies, expected.entropies)
     for k in (1, 9):
         assert torch.equal(
-            kernels.top_ids(logits, summary.group_peaks, k), plain.top_ids(logits, expected.group_peaks, k)
+            ops.logits.top_ids(logits, summary.group_peaks, k), plain.logits.top_ids(logits, expected.group_peaks, k)
         )
 
 
 def test_a_row_that_is_not_finite_shows_and_harms_no_other():
-    kernels = open_kernels(torch.float32)
-    logits = noise(kernels, 4, 333)
+    backend, ops, _ = twins(torch.float32)
+    logits = noise(backend, 4, 333)
     logits[0, 200], logits[1], logits[2, 3] = torch.nan, torch.nan, torch.inf
-    summary = kernels.summarise(logits, kernels.to_device(np.zeros(4, np.int64)), rank=False, entropy=False)
+    summary = ops.logits.summarise(logits, backend.device.to_device(np.zeros(4, np.int64)), rank=False, entropy=False)
     assert summary.log_sum.isfinite().tolist() == [False, False, False, True]
-    ids = kernels.top_ids(logits, summary.group_peaks, 7)
+    ids = ops.logits.top_ids(logits, summary.group_peaks, 7)
     assert ids.min() >= 0 and ids.max() < 333
 
 
@@ -192,27 +214,35 @@ def test_a_row_that_is_not_finite_shows_and_harms_no_other():
 def test_head(dtype, hopper, rows, vocab_size, width):
     if dtype == torch.float32:  # a quarter of the rows make as many of its tiles
         rows = -(-rows // 4)
-    kernels, plain = twins(dtype, hopper=hopper)
-    weight, hidden = noise(kernels, vocab_size, width) * width**-0.5, noise(kernels, rows, width)
+    backend, ops, _plain = twins(dtype, hopper=hopper)
+    weight, hidden = noise(backend, vocab_size, width) * width**-0.5, noise(backend, rows, width)
     hidden[0, 1] = torch.nan
-    targets = torch.randint(vocab_size, (rows,)).to(kernels.device)
-    head, logits = kernels.head(weight), plain.head(weight)(hidden)
-    assert_close(head(hidden), logits)
-    assert_close(head.own_logprobs(hidden, targets), logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
+    targets = torch.randint(vocab_size, (rows,)).to(backend.device.torch)
+    check_head(ops, hidden, weight, targets, 0.0)
 
 
 @each_dtype
 @pytest.mark.parametrize("cap", [2.0, 30.0])
 def test_capped_head(dtype, cap):
-    kernels, plain = twins(dtype)
-    weight, hidden, targets = noise(kernels, 333, 64), noise(kernels, 5, 64), kernels.to_device(np.arange(5) * 83)
-    head, logits = kernels.capped_head(weight, cap), cap * (plain.head(weight)(hidden) / cap).tanh()
-    assert_close(head(hidden), logits)
-    assert_close(head.own_logprobs(hidden, targets), logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
+    backend, ops, _plain = twins(dtype)
+    weight, hidden, targets = (
+        noise(backend, 333, 64),
+        noise(backend, 5, 64),
+        backend.device.to_device(np.arange(5) * 83),
+    )
+    check_head(ops, hidden, weight, targets, cap)
+
+
+def check_head(ops, hidden, weight, targets, cap):
+    matrix, logits = matrix_of(ops, weight), hidden.float() @ weight.float().T
+    logits = cap * (logits / cap).tanh() if cap else logits
+    assert_close(ops.gemm.logits(hidden, matrix, cap, torch.empty_like(logits)), logits)
+    own = ops.gemm.fused_head(matrix, cap).logprobs(hidden, targets)
+    assert_close(own, logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
 
 
 def test_gumbel():
-    kernels, plain = twins(torch.float32)
+    _backend, ops, plain = twins(torch.float32)
     # With keys of zero, id 0 draws the smallest uniform number that there is.
     keys = np.array([[0, 0], [2**32 - 5, 2**31], [123456789, 987654321]], np.uint32)
-    torch.testing.assert_close(kernels.gumbel(keys, 5000), plain.gumbel(keys, 5000), atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(ops.logits.gumbel(keys, 5000), plain.logits.gumbel(keys, 5000), atol=1e-6, rtol=1e-6)

@@ -11,28 +11,29 @@ import torch
 import transformers
 
 from common.engine.batch import SequenceRows
-from common.engine.engine import Engine
-from common.engine.readout import Readout
-from common.engine.staging import StagingBuffer
+from common.engine.sampling.readout import Readout
+from common.engine.transfer.staging import StagingBuffer
 from common.protocol.jobs import PROMPT, Job, Lease, Scoring
 from common.protocol.jobs import Sampling as JobSampling
 from common.protocol.records import Columns
-from splitfill import Sampling, ScoreOptions, Settings
-from splitfill.settings import Assignment
-from tests.gpu.backends import needs_card, open_kernels, serving
-from tests.gpu.bits import bits_of
+from splitfill import Sampling, ScoreOptions
+from tests.gpu.backends import needs_card, open_triton, serving
 from tests.support import oracle
+from tests.support.bits import bits_of
 from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import decode_parts, prefill_parts
 
 pytestmark = [pytest.mark.gpu, needs_card]
 EVERYTHING = ScoreOptions(top_k=5, rank=True, entropy=True, named_ids=[7, 3])
 VOCAB_SIZE, LONGEST = 64000, 32768
 READ_STAGED = """
 import asyncio, sys, torch
-from common.engine.kernels.cuda.card import CudaKernels
-from common.engine.staging import StagingReader
+from common.engine.backends.cuda.card import Card
+from common.engine.backends.cuda.sharing import CardShare
+from common.engine.transfer.staging import StagingReader
 from common.protocol.messages import Staged, StagingOffer
-reader = StagingReader(CudaKernels(0, torch.bfloat16, same_bits=False))
+card = Card(CardShare(0, 1))
+reader = StagingReader(card, card.ipc)
 memory = asyncio.run(reader.map(StagingOffer(*map(bytes.fromhex, sys.argv[1:3]))))
 print(asyncio.run(reader.fetch(memory, [Staged(*map(int, sys.argv[3:]))]))[0].view(torch.int32).tolist())
 """
@@ -108,9 +109,20 @@ def test_generation_does_not_depend_on_overlap_transport_or_ranks(model, default
     assert generated_bits(model, **flags) == default_bits
 
 
+def test_with_same_bits_rollouts_equal_their_rescoring(model):
+    prompts, sampling = [prompt_of(n) for n in (1, 64, 2000)], Sampling(max_tokens=70, n=3, seed=5, ignore_eos=True)
+    with serving(model, "bfloat16", same_bits=True) as cluster:
+        generations = cluster.client.generate_batch(prompts, sampling, output_scores=ScoreOptions())
+        for prompt, generation in zip(prompts, generations, strict=True):
+            for choice in generation.choices:
+                rescored = cluster.client.score(prompt + choice.token_ids.tolist(), ScoreOptions(start=len(prompt)))
+                assert bits_of(rescored) == bits_of(choice.scores)
+
+
 def test_another_process_reads_the_staging_buffer():
     """Without this, a silent fall back to gRPC would pass every other test."""
-    buffer = StagingBuffer(open_kernels(torch.bfloat16), 1 << 16)
+    card = open_triton(torch.bfloat16).device
+    buffer = StagingBuffer(card, card.ipc, 1 << 16)
     buffer.take(1024)
     buffer.words(region := buffer.take(64)).copy_(torch.arange(16))
     torch.cuda.synchronize()
@@ -119,17 +131,16 @@ def test_another_process_reads_the_staging_buffer():
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).strip() == str(list(range(16)))
 
 
-def engine_for(model, decodes):
-    settings = Settings(model, device="cuda", kv_tokens=LONGEST, chunk_tokens=0, decode=0)
-    return Engine(Assignment(settings, ""), decodes)
+def engine_for(model, parts):
+    return parts(model, device="cuda", kv_tokens=LONGEST, chunk_tokens=0, decode=0).engine
 
 
 def launch(engine, positions, choice, columns):
     """A step over these positions of one sequence. Every row is scored, or the one row draws."""
     tokens = np.array(prompt_of(positions.stop + 1), np.int32)
     job = Job(Lease("a", 0), tokens, 1, sampling=JobSampling(top_p=0.9, presence_penalty=1, logit_bias={3: 1.0}))
-    inputs = engine.kernels.to_device(tokens[positions.start : positions.stop].astype(np.int64))
-    hidden = engine.forward([SequenceRows(positions, positions.stop, range(engine.identity.kv_pages))], inputs)
+    inputs = engine.device.to_device(tokens[positions.start : positions.stop].astype(np.int64))
+    hidden = engine.forward([SequenceRows(positions, positions.stop, range(LONGEST // 64))], inputs)
     predicted = range(positions.start + 1, positions.stop + 1)
     readout = Readout(job, choice, range(len(positions)), predicted, tokens, Scoring(columns))
     return engine.head.launch(hidden, inputs, [readout] if columns.logprob else [])
@@ -139,20 +150,20 @@ def launch(engine, positions, choice, columns):
 @torch.inference_mode()
 def test_unbounded_logits(model, columns):
     """At the context limit and without chunks, the logits would take 7.8 GiB."""
-    engine, peaks = engine_for(model, decodes=False), []
+    engine, peaks = engine_for(model, prefill_parts), []
     for asked in (Columns(), columns):
         torch.cuda.reset_peak_memory_stats()
         results = list(launch(engine, range(LONGEST - 1), PROMPT, asked).collect())
         peaks.append(torch.cuda.max_memory_allocated())
     assert sum(len(fragment.records) for _, fragment in results) == LONGEST - 1
-    assert peaks[1] - peaks[0] <= engine.kernels.head_budget_bytes
+    assert peaks[1] - peaks[0] <= engine.backend.limits.head_bytes // 3  # the tile is there in both
 
 
-@pytest.mark.parametrize("decodes", [False, True])
+@pytest.mark.parametrize("parts", [prefill_parts, decode_parts])
 @torch.inference_mode()
-def test_launching_a_step_never_waits_for_the_card(model, decodes):
-    engine = engine_for(model, decodes)
-    positions, choice = (range(1), 0) if decodes else (range(300), PROMPT)
+def test_launching_a_step_never_waits_for_the_card(model, parts):
+    engine = engine_for(model, parts)
+    positions, choice = (range(1), 0) if parts is decode_parts else (range(300), PROMPT)
     torch.cuda.set_sync_debug_mode("error")
     try:
         outputs = [launch(engine, positions, choice, columns) for columns in (Columns(True), Columns(True, top_k=5))]

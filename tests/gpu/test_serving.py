@@ -8,8 +8,8 @@ import torch
 
 from splitfill import Sampling, ScoreOptions
 from tests.gpu.backends import NARROW, needs_card_or_interpreter, serving
-from tests.gpu.bits import bits_of
 from tests.support import denoising, oracle
+from tests.support.bits import bits_of
 from tests.support.checkpoints import edited
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
@@ -62,3 +62,17 @@ def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):
     with serving(tiny("qwen2"), NARROW, decode=0, cp=3, chunk_tokens=47) as cluster, ThreadPoolExecutor() as threads:
         together = list(threads.map(lambda request: bits_of(cluster.client.score(*request)), asked))
     assert together == alone
+
+
+def test_with_same_bits_a_rollout_equals_its_rescoring(tiny):
+    prompt, sampling = oracle.random_prompt(3, 0), Sampling(max_tokens=3, n=2, seed=1, ignore_eos=True)
+    with serving(tiny("llama"), NARROW, same_bits=True) as cluster:
+        for choice in cluster.client.generate(prompt, sampling, output_scores=ScoreOptions()).choices:
+            rescored = cluster.client.score(prompt + choice.token_ids.tolist(), ScoreOptions(start=len(prompt)))
+            assert bits_of(rescored) == bits_of(choice.scores)
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "diffusion"])
+def test_a_rank_without_rows_runs_the_model(tiny, family):
+    with serving(tiny(family), "float32", cp=2, decode=0) as cluster:
+        oracle.assert_scores_match(cluster.client.score([5, 6]), tiny(family), [5, 6])

@@ -59,7 +59,7 @@ def test_kernels_pass_in_the_interpreter_and_compile_for_ampere_and_hopper(tmp_p
 
 
 def check_compiled(compiled, capability):
-    source = "".join(path.read_text() for path in (ROOT / "common/engine/kernels/cuda").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "common/engine/backends/cuda").glob("*.py"))
     launched = {name for name in re.findall(r"@triton\.jit.*\ndef (\w+)", source) if f" {name}[" in source}
     assert {report["kernel"] for report in compiled} == launched
     for report in compiled:

@@ -1,16 +1,17 @@
 """A request that leaves while its step is in flight must not shift the scores of the others."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
 import torch
 
 from common.cache.pages import PageAllocator
-from common.engine import models
+from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
+from common.engine.backends.cpu import cpu_backend
 from common.engine.engine import Engine
-from common.engine.pool import TokenState
+from common.engine.models.base import Model, ModelConfig
+from common.engine.pool import KvPool
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
 from common.protocol.messages import Cancel, Event, Fragment, Identity, Outcome
 from common.protocol.records import Columns
@@ -22,20 +23,18 @@ from router.fleet.placement import Fleet, Peer
 from router.fleet.request import Request
 from router.requests.items import prepare_items
 from router.requests.validation import ServedModel
-from splitfill.settings import Assignment, Settings
 from splitfill.v1 import inference_pb2 as pb
 
 VOCABULARY = 64
 
 
-class Scripted:
+class Scripted(Model):
     """After token t, token t + 1 has logprob -t."""
 
-    hidden_size = VOCABULARY
-    layer_states = ([TokenState("kv", (4,), torch.float32)],)
-
-    def __init__(self, config, weights, kernels):
-        self.head = kernels.head(torch.eye(VOCABULARY))
+    def __init__(self, ops):
+        super().__init__(ops, ModelConfig(vocab_size=VOCABULARY, hidden_size=VOCABULARY, tied=False))
+        self.allocate(torch.device("cpu"), {"lm_head.weight": torch.float32})
+        self.load("lm_head.weight", torch.eye(VOCABULARY))
 
     def forward(self, tokens, step):
         logits = torch.full((len(tokens), VOCABULARY), -1e4)
@@ -44,14 +43,9 @@ class Scripted:
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scripted")
-    config = {"model_type": "scripted", "vocab_size": VOCABULARY, "max_position_embeddings": 64}
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(models.FAMILIES, "scripted", Scripted)
-        settings = Settings(str(folder), random_weights=True, kv_tokens=256, device="cpu")
-        return Engine(Assignment(settings, ""), decodes=False)
+def engine():
+    backend, layout = cpu_backend(), StateLayout([LayerState((TokenTensor("kv", (4,), "float32"),))])
+    return Engine(backend, Scripted(backend.ops), KvPool(layout, {WHOLE: 16}, 16, backend.device.torch))
 
 
 def job(name, tokens, scored=True):
@@ -87,7 +81,7 @@ def test_the_others_keep_their_own_scores(engine, order, skipped_kind, how):
     plan = scheduler.plan()
     plan.chunks.sort(key=lambda chunk: list(requests).index(chunk.job.lease.request))
     assert len(plan.chunks) == len(requests)
-    collect = PrefillRunner(engine, None, caching=True).launch(plan)
+    collect = PrefillRunner(engine, caching=True).launch(plan)
 
     for each in skipped:
         request = requests[each.lease.request]

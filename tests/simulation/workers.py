@@ -3,10 +3,13 @@
 import numpy as np
 
 from common.cache.pages import PageAllocator, Shard
+from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.protocol.messages import Fragment, KvFrame, not_finite
+from decode_worker import plan as decode_plan
+from decode_worker.pages import DecodePages
+from decode_worker.plan import PENDING
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler
-from decode_worker.step import PENDING
 from prefill_worker.plan import PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import readouts_of
@@ -15,6 +18,8 @@ from tests.simulation import model
 from tests.simulation.shell import Worker
 
 GARBAGE = -1
+# The model has layers that see everything, and one that keeps a copy of its last few values.
+WINDOW = 5
 
 
 class ProcessDiedError(Exception):
@@ -35,14 +40,17 @@ class Pool(PageAllocator):
             if not self.references(page):
                 self.contents[page] = [GARBAGE] * self.page_tokens
 
-    def read(self, pages, stop):
-        values = [value for page in pages for value in self.contents[page]][:stop]
-        assert len(values) == stop and GARBAGE not in values, "a step read KV that is not there"
+    def read(self, pages, stop, start=0):
+        assert all(page >= 0 for page in pages[start // self.page_tokens :]), (
+            "a step read a page that has left its window"
+        )
+        values = [value for page in pages for value in self.contents[page]][start:stop]
+        assert len(values) == stop - start and GARBAGE not in values, "a step read KV that is not there"
         return values
 
     def write(self, pages, position, value):
         page = pages[position // self.page_tokens]
-        assert self.references(page), "a step wrote to a free page"
+        assert page >= 0 and self.references(page), "a step wrote to a free page"
         self.contents[page][position % self.page_tokens] = value
 
     def extend(self, pages, start, tokens):
@@ -53,7 +61,7 @@ class Pool(PageAllocator):
         return values
 
     def copy(self, copies):
-        for source, target in copies:
+        for source, target, _ in copies:
             assert self.references(source) and self.references(target), "a step copied a free page"
             self.contents[target] = list(self.contents[source])
 
@@ -99,33 +107,49 @@ class PrefillGroup(Worker):
             columns = readout.scoring.columns
             yield Fragment(job.lease, readout.choice, readout.positions, columns, model.records(columns, rows))
         if job.ships_kv:  # a rank without rows ships an empty frame
-            for layer in range(model.LAYERS):
-                yield KvFrame(job.lease, own, range(layer, layer + 1), np.array([values[at] for at in own], np.int32))
+            layout = self.world.traits.layout
+            for index, stack in enumerate(layout.stacks):
+                shipped = own[len(range(own.start, layout.first_needed(stack.window, len(job.tokens)), own.step)) :]
+                data = np.repeat([values[at] for at in shipped], stack.words).astype(np.int32)
+                for layer in range(len(stack.layers)):
+                    yield KvFrame(job.lease, shipped, range(layer, layer + 1), data, index)
 
 
 class DecodeWorker(Worker):
     def __init__(self, world, address, weights):
         page_tokens = world.random.choice([1, 3, 4, 16])
-        tokens = world.pool_tokens + (world.traits.block_tokens or 0)
+        tokens = world.pool_tokens + world.traits.block_tokens
         super().__init__(world, address, Pool(-(-tokens // page_tokens), page_tokens), weights)
         patience = world.random.choice([0, 0.9])
 
         def awaits(unfilled):
             return bool(unfilled) and world.random.random() < patience
 
-        self.scheduler = DecodeScheduler(self.pool, world.traits, self.emit, self.congested, awaits)
-        self.drawn = {}
+        layout = world.traits.layout
+        window_pages = layout.most_pages(WINDOW, page_tokens) * world.random.choice([1, 2, 50])
+        self.pools = {WHOLE: self.pool, WINDOW: Pool(window_pages, page_tokens)}
+        self.scheduler = DecodeScheduler(
+            DecodePages(layout, self.pools), world.traits, self.emit, self.congested, awaits
+        )
+        self.codecs, self.drawn = (decode_plan.PlanCodec(), decode_plan.PlanCodec()), {}
 
     def execute(self, step):
         for frame, pages in step.arrivals:
-            for position, value in zip(frame.positions, frame.data.tolist(), strict=True):
-                self.pool.write(pages, position, value)
-        self.pool.copy(step.copies)
+            stack = self.world.traits.layout.stacks[frame.stack]
+            for position, value in zip(frame.positions, frame.data[:: stack.words].tolist(), strict=True):
+                self.pools[stack.window].write(pages, position, value)
+        step = self.codecs[1].read(self.codecs[0].write(step))
+        for copy in (copy for each in step.continuations for copy in each.copies):
+            self.pools[copy.window].copy([copy])
         fragments, drawn, block = [], {}, self.world.traits.block_tokens
-        for job, choice, positions, log, pages, _ in step.continuations:
+        for job, choice, positions, log, pages, *_ in step.continuations:
             tokens = [self.drawn[job.lease, choice] if token == PENDING else token for token in log[: positions.stop]]
-            values = self.pool.extend(pages, positions.start, tokens[positions.start :])
-            count = 1 if block is None else self.world.random.choice([0, 0, block])
+            values = self.pool.extend(pages[WHOLE], positions.start, tokens[positions.start :])
+            for position in positions:
+                self.pools[WINDOW].write(pages[WINDOW], position, values[position])
+            first = max(0, positions.start + 1 - WINDOW - block)
+            assert self.pools[WINDOW].read(pages[WINDOW], positions.stop, first) == values[first:]
+            count = self.world.random.choice([0, 0, block]) if block else 1
             rows = model.continue_from(tokens, values, job.sampling, choice, count)
             self.world.counts["steps without a token"] += not rows
             if rows:
@@ -138,4 +162,6 @@ class DecodeWorker(Worker):
 
 
 def traits(blocks):
-    return ModelTraits(model.LAYERS, 4, prefill_tokens=0, block_tokens=3) if blocks else ModelTraits(model.LAYERS, 4)
+    tensors, block_tokens = (TokenTensor("kv", (4,), "float32"),), 3 if blocks else 0
+    layout = StateLayout([LayerState(tensors)] * model.LAYERS + [LayerState(tensors, WINDOW)], block_tokens)
+    return ModelTraits(layout, prefill_tokens=0 if blocks else 1, block_tokens=block_tokens)

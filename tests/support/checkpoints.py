@@ -115,7 +115,7 @@ FAMILIES = {
 }
 
 
-def write_checkpoint(folder, family, seed=0, **overrides):
+def write_checkpoint(folder, family, seed=0, dtype=torch.float32, **overrides):
     kind, settings = FAMILIES[family]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings) | overrides)
@@ -134,7 +134,7 @@ def write_checkpoint(folder, family, seed=0, **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias")):
                 buffer.add_(0.2 * torch.randn_like(buffer))
-    model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
+    model.to(dtype).save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
     write_tokenizer(folder, byte_level_tokenizer())
     return str(folder)
 

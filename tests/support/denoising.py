@@ -8,7 +8,8 @@ import torch
 from transformers.models.diffusion_gemma.generation_diffusion_gemma import EntropyBoundSampler
 
 from common.checkpoint.denoising import noise
-from common.engine.kernels.plain import Kernels
+from common.engine.backends.device import Device
+from common.engine.backends.reference.logits import LogitOps
 from tests.support import oracle
 from tests.support.checkpoints import CANVAS, VOCAB_SIZE
 
@@ -26,7 +27,7 @@ def denoised(model, prompt, seed, choice, count):
         return torch.from_numpy(noise_of(len(blocks[-1])).tokens)[None]
 
     def draw(probabilities, num_samples):
-        gumbel = Kernels(torch.device("cpu"), torch.float32).gumbel(noise_of(len(blocks[-1]) - 1).keys, VOCAB_SIZE)
+        gumbel = LogitOps(Device()).gumbel(noise_of(len(blocks[-1]) - 1).keys, VOCAB_SIZE)
         return (probabilities.log() + gumbel).argmax(1, keepdim=True)
 
     def recorded(**inputs):

@@ -44,4 +44,4 @@ def assert_same(got, expected):
     assert got.keys() == expected.keys()
     for key, (tokens, scores, text) in expected.items():
         assert (got[key][0], got[key][2]) == (tokens, text)
-        np.testing.assert_allclose(got[key][1], scores, atol=oracle.TOLERANCE, rtol=0)
+        assert got[key][1].view(np.int32).tolist() == scores.view(np.int32).tolist()

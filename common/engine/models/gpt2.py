@@ -1,70 +1,106 @@
 """GPT-2."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from common.engine.kernels.plain import Kernels, Linear
-from common.engine.models.vocabulary import Vocabulary
-from common.engine.models.weights import Weights
-from common.engine.pool import TokenState
-from common.engine.step import StepContext
-from splitfill.errors import StartupError
+from common.cache.state import LayerState
+from common.engine.backends.backend import Operators
+from common.engine.backends.reference.rowwise import Activation
+from common.engine.layers.attention import token_tensor
+from common.engine.layers.base import Module
+from common.engine.layers.linear import Embedding, TransposedLinear
+from common.engine.layers.norm import LayerNorm
+from common.engine.models.base import Model, ModelConfig, require
+from common.engine.step import Step
+from splitfill.settings import Settings
 
-_GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
-
-
-class Gpt2:
-    def __init__(self, config: dict[str, Any], weights: Weights, kernels: Kernels) -> None:
-        activation = config.get("activation_function", "gelu_new")
-        if activation not in _GELU_FORMS:
-            raise StartupError(f"config.json has activation_function {activation!r}; GPT-2 needs a GELU.")
-        self._gelu_form = _GELU_FORMS[activation]
-        self.hidden_size: int = config["n_embd"]
-        self._heads = (config["n_head"], self.hidden_size // config["n_head"])
-        self._layers = [_Layer(config, weights, kernels, index) for index in range(config["n_layer"])]
-        kv = TokenState("kv", (2, *self._heads), kernels.dtype)
-        self.layer_states: Sequence[Sequence[TokenState]] = [[kv] for _ in self._layers]
-        self._norm = _layer_norm(config, weights, kernels, "ln_f")
-        self._positions = kernels.parameter(weights.get("wpe.weight", config["n_positions"], self.hidden_size))
-        shape, tied = (config["vocab_size"], self.hidden_size), config.get("tie_word_embeddings", True)
-        self._vocabulary = Vocabulary(weights, kernels, "wte.weight", shape, tied)
-        self.head = self._vocabulary.head
-
-    def forward(self, tokens: Tensor, step: StepContext) -> Tensor:
-        residual = self._vocabulary.embed(tokens) + self._positions[step.positions]
-        for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(layer.attention_norm(residual)).unflatten(1, (3, *self._heads))
-            step.stored(index)["kv"].index_copy_(0, step.slots, qkv[:, 1:])
-            residual += layer.out(step.attend(index, qkv[:, 0], layer.scale))
-            residual += layer.down(F.gelu(layer.up(layer.mlp_norm(residual)), approximate=self._gelu_form))
-        return self._norm(residual)
+_ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 
-class _Layer:
-    def __init__(self, config: dict[str, Any], weights: Weights, kernels: Kernels, index: int) -> None:
-        hidden = config["n_embd"]
-        inner = config.get("n_inner") or 4 * hidden
-
-        def linear(name: str, inputs: int, outputs: int) -> Linear:
-            matrix = weights.get(f"h.{index}.{name}.weight", inputs, outputs)  # stored transposed
-            return kernels.linear(matrix.T, weights.get(f"h.{index}.{name}.bias", outputs))
-
-        self.qkv = linear("attn.c_attn", hidden, 3 * hidden)
-        self.out = linear("attn.c_proj", hidden, hidden)
-        self.up = linear("mlp.c_fc", hidden, inner)
-        self.down = linear("mlp.c_proj", inner, hidden)
-        self.attention_norm = _layer_norm(config, weights, kernels, f"h.{index}.ln_1")
-        self.mlp_norm = _layer_norm(config, weights, kernels, f"h.{index}.ln_2")
-        self.scale = (hidden // config["n_head"]) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
-        if config.get("scale_attn_by_inverse_layer_idx"):
-            self.scale /= index + 1
+@dataclass(frozen=True, kw_only=True)
+class Gpt2Config(ModelConfig):
+    positions: int
+    heads: int
+    inner_size: int
+    activation: Activation
+    norm_eps: float
+    # Of attention's scores, for each layer.
+    scales: tuple[float, ...]
 
 
-def _layer_norm(config: dict[str, Any], weights: Weights, kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
-    weight, bias = (kernels.parameter(weights.get(f"{name}.{part}", config["n_embd"])) for part in ("weight", "bias"))
-    eps = config.get("layer_norm_epsilon", 1e-5)
-    return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=eps)
+class Gpt2(Model):
+    embedding_name = "wte.weight"
+
+    def __init__(self, ops: Operators, config: Gpt2Config) -> None:
+        super().__init__(ops, config)
+        self._add = ops.rowwise.add
+        self.wte = Embedding(ops, config.vocab_size, config.hidden_size)
+        self.wpe = Embedding(ops, config.positions, config.hidden_size)
+        self.h = nn.ModuleList(_Layer(ops, config, index) for index in range(len(config.scales)))
+        self.ln_f = LayerNorm(ops, config.hidden_size, config.norm_eps)
+
+    def forward(self, tokens: Tensor, step: Step) -> Tensor:
+        x = self._add(self.wte(tokens), self.wpe(step.positions))
+        for layer in self.h:
+            x = layer(x, step)
+        return self.ln_f(x)
+
+    @staticmethod
+    def read_config(hf: Any, settings: Settings) -> Gpt2Config:
+        require("activation_function", hf.activation_function, *_ACTIVATIONS)
+        scale = (hf.n_embd // hf.n_head) ** -0.5 if hf.scale_attn_weights else 1.0
+        return Gpt2Config(
+            vocab_size=hf.vocab_size,
+            hidden_size=hf.n_embd,
+            tied=hf.tie_word_embeddings,
+            positions=hf.n_positions,
+            heads=hf.n_head,
+            inner_size=hf.n_inner or 4 * hf.n_embd,
+            activation=_ACTIVATIONS[hf.activation_function],
+            norm_eps=hf.layer_norm_epsilon,
+            scales=tuple(scale / (at + 1 if hf.scale_attn_by_inverse_layer_idx else 1) for at in range(hf.n_layer)),
+        )
+
+
+class _Layer(Module):
+    def __init__(self, ops: Operators, config: Gpt2Config, index: int) -> None:
+        super().__init__()
+        self._add = ops.rowwise.add
+        self.ln_1, self.attn = LayerNorm(ops, config.hidden_size, config.norm_eps), _Attention(ops, config, index)
+        self.ln_2, self.mlp = LayerNorm(ops, config.hidden_size, config.norm_eps), _Mlp(ops, config)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        x = self._add(x, self.attn(self.ln_1(x), step))
+        return self._add(x, self.mlp(self.ln_2(x)))
+
+
+class _Attention(Module):
+    def __init__(self, ops: Operators, config: Gpt2Config, layer: int) -> None:
+        super().__init__()
+        self._rowwise, self._layer, self._scale = ops.rowwise, layer, config.scales[layer]
+        self.head_dim = config.hidden_size // config.heads
+        self.state = LayerState((token_tensor(ops, "kv", 2, config.heads, self.head_dim),))
+        self.c_attn = TransposedLinear(ops, config.hidden_size, 3 * config.hidden_size, bias=True)
+        self.c_proj = TransposedLinear(ops, config.hidden_size, config.hidden_size, bias=True)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        stored, slots = step.stored(self._layer)
+        queries = self._rowwise.rotate_and_store(
+            self.c_attn(x), norms=None, rotation=None, kv=stored["kv"], slots=slots
+        )
+        return self.c_proj(step.attend(self._layer, queries, self._scale))
+
+
+class _Mlp(Module):
+    def __init__(self, ops: Operators, config: Gpt2Config) -> None:
+        super().__init__()
+        self._activate = partial(ops.rowwise.activate, function=config.activation)
+        self.c_fc = TransposedLinear(ops, config.hidden_size, config.inner_size, bias=True)
+        self.c_proj = TransposedLinear(ops, config.inner_size, config.hidden_size, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(self._activate(self.c_fc(x)))

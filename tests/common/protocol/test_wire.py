@@ -5,11 +5,13 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.protocol import wire
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import Job, Lease
-from common.protocol.messages import FRAME_BYTES, Fragment, ProtocolError
+from common.protocol.messages import FRAME_BYTES, Fragment, KvFrame, ProtocolError
 from common.protocol.records import Columns
+from decode_worker.pages import PageTables
 from decode_worker.reservation import ModelTraits, Reservation
 from prefill_worker.kv_export import frames_of
 from splitfill._internal import cluster_pb2 as pb
@@ -61,20 +63,22 @@ def test_absurd_fields_get_an_error_and_not_a_crash(positions, columns, records)
     assemble(pb.Fragment(positions=positions, columns=columns, records=records))
 
 
-@given(POSITIONS, UINT32, UINT32, st.binary(max_size=48))
-def test_a_kv_frame_is_taken_only_if_it_fits_the_reservation(positions, first_layer, layer_count, data):
-    message = pb.KvFrame(positions=positions, first_layer=first_layer, layer_count=layer_count, data=data)
+@given(POSITIONS, UINT32, UINT32, UINT32, st.integers(0, 12))
+def test_a_kv_frame_is_taken_only_if_it_fits_the_reservation(positions, stack, first_layer, layer_count, slots):
+    tensors, data = (TokenTensor("kv", (4,), "float32"),), bytes(16 * slots)
+    traits = ModelTraits(StateLayout([LayerState(tensors)] * 2 + [LayerState(tensors, window=4)] * 2))
+    message = pb.KvFrame(positions=positions, stack=stack, first_layer=first_layer, layer_count=layer_count, data=data)
     with contextlib.suppress(ProtocolError):
         frame = wire.read_frame(message)
-        if Reservation(JOB, [0], ModelTraits(layers=2, row_bytes=4)).take_frame(frame):
-            assert frame.positions[-1] < 10 and frame.layers[-1] < 2
-            assert len(data) == 4 * len(frame.positions) * len(frame.layers)
+        if Reservation(JOB, PageTables({WHOLE: (0,), 4: (0,)}), traits).take_frame(frame):
+            assert [0, 7][stack] <= frame.positions[0] <= frame.positions[-1] < 10 and frame.layers[-1] < 2
+            assert slots == len(frame.positions) * len(frame.layers)
 
 
 def test_frames_stay_small_even_when_one_token_is_larger():
     words = np.arange(3 * 5 * 100_000, dtype=np.int32).reshape(3, 5, 100_000)
     rebuilt = np.zeros_like(words)
-    for sent in frames_of(JOB.lease, range(1, 7, 2), words):
+    for sent in frames_of(KvFrame(JOB.lease, range(1, 7, 2), range(5), None), words):
         frame = wire.read_frame(wire.write_frame(sent))
         assert frame.data.nbytes <= FRAME_BYTES
         (position,) = frame.positions

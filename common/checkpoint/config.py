@@ -1,0 +1,50 @@
+"""config.json, as transformers reads it: with its defaults, and with older keys under their present names."""
+
+import copy
+from typing import Any
+
+from splitfill.errors import StartupError
+from splitfill.settings import Settings
+
+
+def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
+    """transformers' config of the whole checkpoint, and that of its language model."""
+    from transformers import CONFIG_MAPPING  # late, so that the router can keep it from importing torch
+
+    model_type = saved.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise StartupError(
+            f"The config.json of {name} has model_type {model_type!r}, which transformers does not know and "
+            "Splitfill does not implement. docs/models.md lists the families."
+        )
+    try:
+        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(saved))
+    except Exception as error:  # its checks raise errors of many kinds
+        raise StartupError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
+    text = whole.get_text_config()
+    text.tie_word_embeddings = getattr(whole, "tie_word_embeddings", False)  # a wrapper decides this
+    return whole, text
+
+
+def positive(name: str, config: Any, key: str) -> int:
+    value = getattr(config, key, None)
+    if not isinstance(value, int) or value < 1:
+        raise StartupError(
+            f"The config.json of {name} (model_type {config.model_type!r}) has no usable {key}. "
+            "Splitfill serves decoder-only language models; docs/models.md lists them."
+        )
+    return value
+
+
+def max_model_len(config: Any, settings: Settings) -> int:
+    limit = positive(settings.model, config, "max_position_embeddings")
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
+    trained_len = rope.get("original_max_position_embeddings", limit)
+    if rope.get("rope_type") == "yarn":
+        limit = max(limit, int(trained_len * (rope.get("factor") or 1)))
+    elif rope.get("rope_type") == "longrope":  # past this length it changes the angles of positions already computed
+        limit = trained_len
+    if (asked := settings.max_model_len) and asked > limit:
+        raise StartupError(f"--max-model-len is {asked}, but {settings.model} takes at most {limit}. Lower it.")
+    return asked or limit

@@ -1,0 +1,38 @@
+"""The CPU's back end: C kernels, in which a row's bits depend on that row alone. All arithmetic is float32."""
+
+import ctypes
+import logging
+
+import torch
+
+from common.engine.backends.backend import Backend, Limits, Operators, reference_backend
+from common.engine.backends.cpu.attention import NativeAttention
+from common.engine.backends.cpu.compiler import BuildError, native_library
+from common.engine.backends.cpu.gemm import NativeGemm
+from common.engine.backends.cpu.kernels import Kernels, RecordingDevice
+from common.engine.backends.cpu.logits import NativeLogits
+from common.engine.backends.cpu.rowwise import NativeRowwise
+from common.engine.backends.device import Device
+from splitfill.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+def cpu_backend(needs_same_bits: bool = False) -> Backend:
+    try:
+        return native_backend(native_library())
+    except BuildError as error:
+        if needs_same_bits:
+            raise StartupError(f"--same-bits needs Splitfill's own CPU kernels. {error}") from None
+        logger.warning(
+            "Using torch's operators, which are slower and do not give the same bits in every batch. %s", error
+        )
+        return reference_backend(Device(), torch.float32)
+
+
+def native_backend(library: ctypes.CDLL) -> Backend:
+    kernels = Kernels(library)
+    device = RecordingDevice(kernels)
+    gemm = NativeGemm(device, kernels)
+    attention, logits = NativeAttention(device, kernels, gemm), NativeLogits(device, kernels)
+    return Backend(device, Operators(torch.float32, gemm, NativeRowwise(kernels), attention, logits), Limits())

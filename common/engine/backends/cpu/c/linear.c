@@ -1,0 +1,117 @@
+// Matrix products that read weights in the checkpoint's own type, and widen them in registers.
+//
+// Each output is one chain of multiply-adds over the inputs, whatever the number of rows. Few rows get their speed
+// from running the chains of many outputs side by side.
+#include "matrix.h"
+
+// ROWS × VECTORS sums stay in registers. A task is up to TASK_ROWS rows of one strip of columns.
+enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
+// With few rows a strip is two panels wide, or what the registers hold.
+enum { FEW_ROWS = LANES == 16 ? 9 : 2, FEW_VECTORS = LANES == 16 ? 2 : 4, FEW_STRIP = FEW_VECTORS * LANES };
+enum { MOST_ROWS = 9, MOST_VECTORS = 4 };
+
+// Weights pass once. On AMD, saying so keeps them from flushing the caches; Intel would not hold them long enough.
+// Intel fetches only so far ahead within a page, so a core reads faster from several pages at once.
+#ifdef __SSE4A__
+enum { LOCALITY = 0, STREAMS = 1 };
+#else
+enum { LOCALITY = 2, STREAMS = 4 };
+#endif
+
+// A call, since copies of it in every kind of block would take a minute to compile.
+static __attribute__((noinline)) void store(const product *p, long row, long column, const floats *sums, long rows,
+                                            long vectors) {
+  for (long r = 0; r < rows; r++)
+    for (long v = 0, at = column; v < vectors; v++, at += LANES, sums++) {
+      float *to = p->out + (row + r) * p->outputs + at;
+      if (at + LANES <= p->outputs) *(floats *)to = p->bias ? *sums + *(const floats *)(p->bias + at) : *sums;
+      else
+        for (long i = 0; at + i < p->outputs; i++) to[i] = p->bias ? (*sums)[i] + p->bias[at + i] : (*sums)[i];
+    }
+}
+
+// Meanwhile it prefetches from `ahead` on: `step` bytes for each input, in this many streams.
+INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows,
+                           const int vectors, const int streams, const int format) {
+  const long inputs = p->inputs, stream_bytes = step / streams * inputs;
+  const float *x = p->x + row * inputs;
+  const char *weights = weights_of(p, column, format);
+  floats sums[MOST_ROWS][MOST_VECTORS] = {0};
+  for (const float *const end = x + inputs; x < end; x += DEPTH, weights += DEPTH * PANEL * ELEMENT_BYTES(format))
+    // Given both halves in one loop, compilers run out of registers.
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++)
+#pragma GCC unroll 1
+      for (long k = 0; k < DEPTH / 2; k++, ahead += step / streams) {
+        __builtin_prefetch(ahead + (k & (streams - 1)) * stream_bytes, 0, LOCALITY);
+        if (format == FLOAT32 && step > 64)
+          __builtin_prefetch(ahead + (k & (streams - 1)) * stream_bytes + 64, 0, LOCALITY);
+        floats wide[MOST_VECTORS];
+        for (int v = 0; v < vectors; v++)
+          wide[v] = widen(weights + (weights_of(p, v * LANES, format) - p->weights), half, k, format);
+        for (int r = 0; r < rows; r++)
+          for (int v = 0; v < vectors; v++)
+            sums[r][v] = vector_fma(wide[v], broadcast(x[r * inputs + input_at(half, k, format)]), sums[r][v]);
+      }
+  floats finished[MOST_ROWS * MOST_VECTORS];
+#pragma GCC unroll 9
+  for (int r = 0; r < rows; r++)
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) finished[r * vectors + v] = sums[r][v];
+  store(p, row, column, finished, rows, vectors);
+}
+
+// All rows fit one block, so the weights come at an even pace. They are all that it waits for.
+INLINE void few_rows(const product *p, long task, const int format) {
+  const long column = task * FEW_STRIP, step = FEW_STRIP * ELEMENT_BYTES(format);
+  const char *ahead = weights_of(p, column + FEW_STRIP, format);
+#define BLOCK_OF(count) \
+  if (count <= FEW_ROWS && p->rows == count) \
+    multiply_block(p, 0, column, ahead, step, count, FEW_VECTORS, STREAMS, format);
+  BLOCK_OF(1) BLOCK_OF(2) BLOCK_OF(3) BLOCK_OF(4) BLOCK_OF(5) BLOCK_OF(6) BLOCK_OF(7) BLOCK_OF(8) BLOCK_OF(9)
+}
+
+// A group of rows stays in a core's cache while the strips pass.
+INLINE void many_rows(const product *p, long task, const int format) {
+  const long strips = PARTS_OF(p->outputs, STRIP), column = task % strips * STRIP;
+  const long blocks = PARTS_OF(PARTS_OF(p->rows, ROWS), PARTS_OF(p->rows, TASK_ROWS));
+  long row = task / strips * blocks * ROWS;
+  const long stop = MIN(p->rows, row + blocks * ROWS), step = MIN(ELEMENT_BYTES(format) * STRIP / blocks, 64);
+  const char *ahead = weights_of(p, column + STRIP, format);
+  for (; row < stop; row += ROWS, ahead += step * p->inputs) switch (stop - row) {
+      case 1: multiply_block(p, row, column, ahead, step, 1, VECTORS, 1, format); break;
+      case 2: multiply_block(p, row, column, ahead, step, 2, VECTORS, 1, format); break;
+      case 3: multiply_block(p, row, column, ahead, step, 3, VECTORS, 1, format); break;
+      case 4: multiply_block(p, row, column, ahead, step, 4, VECTORS, 1, format); break;
+      case 5: multiply_block(p, row, column, ahead, step, 5, VECTORS, 1, format); break;
+      default: multiply_block(p, row, column, ahead, step, ROWS, VECTORS, 1, format);
+    }
+}
+
+#define TASKS_FOR(format) \
+  static void few_##format(const void *p, long task) { few_rows(p, task, format); } \
+  static void many_##format(const void *p, long task) { many_rows(p, task, format); }
+TASKS_FOR(BFLOAT16)
+TASKS_FOR(FLOAT16)
+TASKS_FOR(FLOAT32)
+
+void linear(const product *p) {
+  static task_function *const few[] = {few_BFLOAT16, few_FLOAT16, few_FLOAT32};
+  static task_function *const many[] = {many_BFLOAT16, many_FLOAT16, many_FLOAT32};
+  if (!p->rows) return;
+  if (p->scratch) linear_amx(p);  // for one row too, since AMX sums in an order of its own
+  else if (p->rows <= FEW_ROWS) run_tasks(few[p->format], p, PARTS_OF(p->outputs, FEW_STRIP));
+  else run_tasks(many[p->format], p, PARTS_OF(p->rows, TASK_ROWS) * PARTS_OF(p->outputs, STRIP));
+}
+
+// Rows bounds[g] to bounds[g + 1] meet matrix g of a stack.
+typedef struct { product all; const int64_t *bounds; long groups, matrix_bytes; } grouped_product;
+
+void grouped_linear(const grouped_product *p) {
+  for (long group = 0; group < p->groups; group++) {
+    product own = p->all;
+    own.x += p->bounds[group] * own.inputs, own.out += p->bounds[group] * own.outputs;
+    own.weights += group * p->matrix_bytes, own.rows = p->bounds[group + 1] - p->bounds[group];
+    linear(&own);
+  }
+}

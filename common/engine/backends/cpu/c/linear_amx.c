@@ -1,0 +1,99 @@
+// Matrix products on Intel's tile unit.
+#include "matrix.h"
+
+#if defined(__AMX_BF16__) && defined(__linux__) && LANES == 16
+#include <immintrin.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { TILE_ROWS = 16, BLOCK_ROWS = 2 * TILE_ROWS, TILE = TILE_ROWS * DEPTH, PARTS = 3, CACHED_BYTES = 1 << 20 };
+
+int has_amx(void) { return syscall(SYS_arch_prctl, 0x1023 /* ask for */, 18 /* tile registers */) == 0; }
+
+// A float32 is exactly the sum of three bfloat16, of 8 significant bits each.
+// Writes TILE_ROWS rows as [inputs / DEPTH][PARTS] tiles.
+static void split(const float *x, uint16_t *tiles, long rows, long inputs) {
+  if (rows < TILE_ROWS) memset(tiles, 0, 2 * PARTS * TILE_ROWS * inputs);
+  for (long row = 0; row < MIN(rows, TILE_ROWS); row++)
+    for (long k = 0; k < inputs; k += LANES) {
+      floats rest = *(const floats *)(x + row * inputs + k);
+      for (int part = 0; part < PARTS; part++) {
+        uint16_t *to = tiles + (k / DEPTH * PARTS + part) * TILE + row * DEPTH + k % DEPTH;
+        _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)((words)rest >> 16)));
+        rest -= (floats)((words)rest & 0xFFFF0000);
+      }
+    }
+}
+
+// Up to 32 rows times two panels. It prefetches `ahead`, a part of the next two panels.
+static void tile_block(const uint16_t *x, const uint32_t *panels, float *out, long rows, long width, long inputs,
+                       long outputs, const char *ahead, long ahead_lines) {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+  for (long k = 0; k < inputs; k += DEPTH) {
+    _tile_loadd(4, panels + k / 2 * PANEL, 64);
+    _tile_loadd(5, panels + (inputs + k) / 2 * PANEL, 64);
+    for (int part = 0; part < PARTS; part++, x += TILE) {
+      _tile_stream_loadd(6, x, 64);
+      _tile_dpbf16ps(0, 6, 4);
+      _tile_dpbf16ps(1, 6, 5);
+      if (rows <= TILE_ROWS) continue;
+      _tile_stream_loadd(7, x + PARTS * TILE_ROWS * inputs, 64);
+      _tile_dpbf16ps(2, 7, 4);
+      _tile_dpbf16ps(3, 7, 5);
+    }
+    for (long line = 0; line < ahead_lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+  }
+  float sums[2 * TILE_ROWS][2 * PANEL] __attribute__((aligned(64)));
+  _tile_stored(0, &sums[0][0], 128);
+  _tile_stored(1, &sums[0][PANEL], 128);
+  _tile_stored(2, &sums[TILE_ROWS][0], 128);
+  _tile_stored(3, &sums[TILE_ROWS][PANEL], 128);
+  for (long row = 0; row < MIN(rows, 2 * TILE_ROWS); row++) {
+    if (width >= 2 * PANEL) memcpy(out + row * outputs, sums[row], sizeof sums[row]);
+    else memcpy(out + row * outputs, sums[row], 4 * width);
+  }
+}
+
+// A run of rows stays in cache while the weights pass.
+typedef struct { product whole; long run; } tiled_product;
+
+static void split_task(const void *arguments, long task) {
+  const product *p = arguments;
+  const long row = task * TILE_ROWS;
+  split(p->x + row * p->inputs, p->scratch + row * PARTS * p->inputs, p->rows - row, p->inputs);
+}
+
+static void multiply_task(const void *arguments, long task) {
+  static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
+      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  const product p = *(const product *)arguments;
+  const long run = ((const tiled_product *)arguments)->run;
+  const long strips = PARTS_OF(p.outputs, 2 * PANEL), column = task % strips * 2 * PANEL;
+  const long first = task / strips * run, stop = MIN(p.rows, first + run);
+  const long lines = PARTS_OF(DEPTH, PARTS_OF(stop - first, BLOCK_ROWS));
+  const uint32_t *panels = (const uint32_t *)p.weights + column * p.inputs / 2;
+  const char *ahead = (const char *)(panels + PANEL * p.inputs);
+  _tile_loadconfig(&shapes);
+  for (long row = first; row < stop; row += BLOCK_ROWS, ahead += 64 * lines * p.inputs / DEPTH)
+    tile_block(p.scratch + row * PARTS * p.inputs, panels, p.out + row * p.outputs + column, stop - row,
+               p.outputs - column, p.inputs, p.outputs, ahead, lines);
+  _tile_release();
+  for (long row = first; p.bias && row < stop; row++)
+    for (long i = column; i < MIN(p.outputs, column + 2 * PANEL); i++) p.out[row * p.outputs + i] += p.bias[i];
+}
+
+// A float32 product on the bfloat16 matrix unit: each partial product is exact, and sums are float32.
+// `scratch` holds the split rows: 6 bytes an element, with rows padded to TILE_ROWS.
+void linear_amx(const product *p) {
+  const long blocks = PARTS_OF(p->rows, BLOCK_ROWS), fitting = CACHED_BYTES / (2 * PARTS * p->inputs * BLOCK_ROWS) + 1;
+  const tiled_product tiled = {*p, PARTS_OF(blocks, PARTS_OF(blocks, fitting)) * BLOCK_ROWS};
+  run_tasks(split_task, p, PARTS_OF(p->rows, TILE_ROWS));
+  run_tasks(multiply_task, &tiled, PARTS_OF(p->rows, tiled.run) * PARTS_OF(p->outputs, 2 * PANEL));
+}
+#else
+int has_amx(void) { return 0; }
+void linear_amx(const product *p) {}
+#endif

@@ -1,0 +1,85 @@
+"""The Triton kernels as operators. Nothing here needs a card, so Triton's interpreter runs it too."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.engine.backends.backend import Backend, Limits, Operators
+from common.engine.backends.cuda import attention, logits, sparse
+from common.engine.backends.cuda.experts import mix_experts
+from common.engine.backends.cuda.head import OwnLogprobs
+from common.engine.backends.cuda.rowwise import TritonRowwise
+from common.engine.backends.cuda.tiling import Chip
+from common.engine.backends.device import Device
+from common.engine.backends.reference.attention import Attention, AttentionOps, Selection
+from common.engine.backends.reference.gemm import FusedHead, GemmOps, Matrix, soft_cap
+from common.engine.backends.reference.logits import LogitOps
+from common.engine.batch import FixedVisibility, Visibility
+
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+
+
+class CardLimits(Limits):
+    page_slots = 64
+    chunk_tokens = rank_chunk_tokens = 8192
+    head_bytes = 1 << 30
+    largest_head_dim = 512
+    prefill_graphs = False
+
+
+def triton_backend(device: Device, dtype: torch.dtype, chip: Chip, same_bits: bool) -> Backend:
+    gemm, attending = TritonGemm(device, dtype, chip), TritonAttention(device, chip, same_bits)
+    return Backend(device, Operators(dtype, gemm, TritonRowwise(), attending, TritonLogits(device)), CardLimits())
+
+
+class TritonGemm(GemmOps):
+    def __init__(self, device: Device, dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(device, dtype)
+        self._chip = chip
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, gate: Callable[[Tensor], Tensor], down: Matrix
+    ) -> Tensor:
+        return mix_experts(x, chosen, shares, gate_up.data, gate, down.data)
+
+    def logits(self, hidden: Tensor, matrix: Matrix, cap: float, out: Tensor) -> Tensor:
+        if hidden.is_cuda and hidden.dtype != torch.float32:
+            return soft_cap(torch.mm(hidden, matrix.data.T, out_dtype=torch.float32, out=out), cap)
+        return super().logits(hidden, matrix, cap, out)
+
+    def fused_head(self, matrix: Matrix, cap: float) -> FusedHead:
+        logprobs = OwnLogprobs(matrix.data, self._chip, cap)
+        return FusedHead(logprobs, logprobs.row_bytes)
+
+
+class TritonAttention(AttentionOps):
+    selection_bytes = 128 << 20
+    attend_selected = staticmethod(sparse.attend_selected)
+
+    def __init__(self, device: Device, chip: Chip, same_bits: bool) -> None:
+        super().__init__(device)
+        self._chip, self._same_bits = chip, same_bits
+
+    def plan(self, visibility: Visibility) -> Attention:
+        return attention.plan_packed(self._device, visibility)
+
+    def plan_fixed(self, seen: FixedVisibility) -> Attention:
+        return attention.plan_whole(seen) if self._same_bits else partial(attention.attend_in_parts, self._chip, seen)
+
+    def plan_selection(self, visibility: Visibility) -> Selection:
+        return self.plan_fixed_selection(visibility.on_device(self._device), int(visibility.key_stops.max()))
+
+    def plan_fixed_selection(self, seen: FixedVisibility, longest: int) -> Selection:
+        return partial(sparse.select, self._chip, self.selection_bytes, seen, longest)
+
+
+class TritonLogits(LogitOps):
+    summarise = staticmethod(logits.summarise)
+    top_ids = staticmethod(logits.top_ids)
+
+    def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
+        return logits.gumbel(self._device.to_device(keys.view(np.int32)), vocab_size)

@@ -1,1 +1,0 @@
-"""A folder of kernels for each device. plain.py defines them all, in ordinary torch."""

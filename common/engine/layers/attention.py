@@ -1,0 +1,61 @@
+"""Grouped-query attention."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from common.cache.state import WHOLE, LayerState, TokenTensor
+from common.engine.backends.backend import Operators
+from common.engine.backends.reference.rowwise import HeadNorms
+from common.engine.layers.base import Module
+from common.engine.layers.linear import FusedLinear, Linear
+from common.engine.layers.norm import RMSNorm
+from common.engine.layers.rope import Rope, RopeConfig
+from common.engine.step import Step
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeConfig
+    window: int = WHOLE
+    soft_cap: float = 0.0
+    qkv_bias: bool = False
+    out_bias: bool = False
+    # Of the RMS norms of each head's query and key, if it has them.
+    norm_eps: float | None = None
+    norm_offset: float = 0.0
+    norms_values: bool = False
+    values_are_keys: bool = False
+
+
+def token_tensor(ops: Operators, name: str, *shape: int) -> TokenTensor:
+    return TokenTensor(name, shape, str(ops.dtype).removeprefix("torch."))
+
+
+class Attention(Module):
+    def __init__(self, ops: Operators, config: AttentionConfig, hidden_size: int, layer: int) -> None:
+        super().__init__()
+        self._rowwise, self._config, self._layer, self.head_dim = ops.rowwise, config, layer, config.head_dim
+        self.state = LayerState((token_tensor(ops, "kv", 2, config.kv_heads, config.head_dim),), config.window)
+        width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        parts = ("q_proj", width), ("k_proj", kv_width), ("k_proj" if config.values_are_keys else "v_proj", kv_width)
+        self.qkv_proj = FusedLinear(ops, hidden_size, parts, config.qkv_bias)
+        self.o_proj = Linear(ops, width, hidden_size, config.out_bias)
+        self.rope = Rope(ops, config.rope)
+        if config.norm_eps is not None:
+            self.q_norm = RMSNorm(ops, config.head_dim, config.norm_eps, config.norm_offset)
+            self.k_norm = RMSNorm(ops, config.head_dim, config.norm_eps, config.norm_offset)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        stored, slots = step.stored(self._layer)
+        queries = self._rowwise.rotate_and_store(self.qkv_proj(x), self._norms(), self.rope(step), stored["kv"], slots)
+        return self.o_proj(step.attend(self._layer, queries, self._config.scale, self._config.soft_cap))
+
+    def _norms(self) -> HeadNorms | None:
+        if self._config.norm_eps is None:
+            return None
+        return HeadNorms(self.q_norm.weight, self.k_norm.weight, self._config.norm_eps, self._config.norms_values)

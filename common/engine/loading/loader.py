@@ -1,0 +1,63 @@
+"""Builds a checkpoint's model on `meta`, checks every tensor against it, and only then gives it memory and weights."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from common.checkpoint import Checkpoint
+from common.engine.backends.backend import Backend
+from common.engine.loading.sources import HEAD, unwrapped
+from common.engine.loading.tensors import TensorFiles, random_tensor
+from common.engine.models import family_of
+from common.engine.models.base import Model
+from splitfill.errors import StartupError
+from splitfill.settings import Settings
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> Model:
+    family = family_of(checkpoint, settings)
+    model = family(backend.ops, family.read_config(checkpoint.config, settings))
+    if (limit := backend.limits.largest_head_dim) and model.largest_head_dim > limit:
+        raise StartupError(
+            f"{checkpoint.name} has attention heads of size {model.largest_head_dim}, but the GPU's kernels take at "
+            f"most {limit}. Use --device cpu."
+        )
+    try:
+        if settings.random_weights:
+            return _draw_weights(model, backend.device.torch)
+        with checkpoint.files.unchanged():
+            files = TensorFiles(checkpoint.files.weights, checkpoint.quantization, backend.device.torch)
+            if model.config.tied and _has_own_head(files, model.embedding_name):  # as in transformers, the file wins
+                model = family(backend.ops, replace(model.config, tied=False))
+            model.version = checkpoint.files.weight_version()
+            return _read_weights(model, files, backend.device.torch)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The weights of {checkpoint.name} do not fit this worker's share of {backend.device.torch}. Every worker "
+            "holds them whole: free some memory, or start fewer workers (--decode 0 is enough for scoring)."
+        ) from None
+
+
+def _draw_weights(model: Model, device: torch.device) -> Model:
+    model.allocate(device, defaultdict(lambda: torch.bfloat16))
+    for name, (source, *_) in model.sources.by_name.items():
+        model.load(name, random_tensor(name, source.shape, device))
+    model.version = "random"
+    return model
+
+
+def _read_weights(model: Model, files: TensorFiles, device: torch.device) -> Model:
+    matches = {name: model.sources.match(name, header) for name, header in files.headers()}
+    stored = {source.name: part.dtype for parts in matches.values() for source, part in parts}
+    if missing := next((name for name in model.sources.by_name if name not in stored), None):
+        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
+    model.allocate(device, stored)
+    for name in filter(matches.get, matches):
+        model.load(name, files.read(name))
+    return model
+
+
+def _has_own_head(files: TensorFiles, embedding: str) -> bool:
+    names = {unwrapped(name): name for name, _ in files.headers()}
+    return {HEAD, embedding} <= names.keys() and not torch.equal(files.read(names[HEAD]), files.read(names[embedding]))

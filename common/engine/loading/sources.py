@@ -1,0 +1,73 @@
+"""Which of a model's sources a checkpoint's tensor is."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from common.engine.layers.base import Loadable, Source
+from splitfill.errors import StartupError
+
+# What checkpoints put before the names of the language model's own tensors. A base model's has none of it.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|decoder)\.)+")
+# Buffers that older code saved, and the scales of activations and KV, which are never quantised here.
+_UNUSED = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias|(input|activation|q|k|v|kv|prob)_scale)$")
+HEAD = "lm_head.weight"
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+class Sources:
+    def __init__(self, model: nn.Module, embedding: str) -> None:
+        """A model without a head of its own takes the head's tensor for `embedding`."""
+        self.by_name: dict[str, list[Source]] = defaultdict(list)
+        for path, module in model.named_modules():
+            for source in module.sources(path) if isinstance(module, Loadable) else ():
+                self.by_name[source.name].append(source)
+        self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
+        self._owners = set(map(_owner, self.by_name))
+
+    def match(self, name: str, tensor: Tensor) -> list[tuple[Source, Tensor]]:
+        """Each source that the tensor fills, with its part. Checks it, and reads no value, so it may be on `meta`."""
+        matches = []
+        for own, part in _parts(self._aliases.get(unwrapped(name), unwrapped(name)), tensor):
+            if own not in self.by_name and _owner(own) in self._owners and not _UNUSED.search(own):
+                raise StartupError(
+                    f"The checkpoint has {name}, but config.json gives the model no place for it. "
+                    "Check that config.json belongs to these weights."
+                )
+            for source in self.by_name.get(own, ()):
+                if part.shape != source.shape:
+                    raise StartupError(
+                        f"{name} has shape {tuple(part.shape)}, but config.json implies {source.shape}. "
+                        "Check that config.json belongs to these weights."
+                    )
+                if not part.is_floating_point():
+                    raise StartupError(f"{name} holds integers. Use the unquantised checkpoint.")
+                if part.itemsize == 1:
+                    raise StartupError(
+                        f"{name} is {part.dtype}, but config.json gives no scales for it. "
+                        "Restore its quantization_config, or use the unquantised checkpoint."
+                    )
+                matches.append((source, part))
+        return matches
+
+
+def _owner(name: str) -> str:
+    """The layer or outermost module. Those that a model lacks, such as a vision tower, cannot change its scores."""
+    return re.sub(r"(.*?\.\d+|[^.]*)\..*", r"\1", name, count=1)
+
+
+def _parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Some checkpoints hold all experts in one tensor."""
+    experts, _, stacked = name.rpartition(".")
+    if not (experts.endswith("experts") and stacked in ("gate_up_proj", "down_proj") and tensor.ndim == 3):
+        yield name, tensor
+        return
+    parts = ["gate_proj", "up_proj"] if stacked == "gate_up_proj" else [stacked]
+    for expert, matrix in enumerate(tensor):
+        for part, values in zip(parts, matrix.tensor_split(len(parts)), strict=True):
+            yield f"{experts}.{expert}.{part}.weight", values

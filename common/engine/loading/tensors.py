@@ -1,0 +1,76 @@
+"""A checkpoint's tensors, from its files or from a seed."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from splitfill.errors import StartupError
+
+_SCALES = "_scale_inv"
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOATS |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+
+
+class TensorFiles:
+    """Block-scaled fp8 comes multiplied out, in float32. The files stay mapped for as long as this lives."""
+
+    def __init__(self, paths: Sequence[Path], quantization: object, device: torch.device) -> None:
+        self._block, self._device = _fp8_block(quantization), device
+        self._files: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def headers(self) -> Iterator[tuple[str, Tensor]]:
+        """Names, with tensors on `meta` that have the shape and type of what `read` gives."""
+        for name, file in self._files.items():
+            if not (name.endswith(_SCALES) and name.removesuffix(_SCALES) in self._files):
+                header = file.get_slice(name)
+                dtype = _FLOATS.get(header.get_dtype(), torch.int64)
+                dtype = torch.float32 if self._is_scaled(name, dtype) else dtype
+                yield name, torch.empty(header.get_shape(), dtype=dtype, device="meta")
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)
+        if not (self._block and self._is_scaled(name, tensor.dtype)):
+            return tensor
+        (*stack, rows, columns), (height, width) = tensor.shape, self._block
+        scales, shape = self.read(name + _SCALES), (*stack, -(-rows // height), -(-columns // width))
+        if scales.shape != shape:
+            raise StartupError(
+                f"{name}{_SCALES} has shape {tuple(scales.shape)}, but config.json implies {shape}. "
+                "Check that config.json belongs to these weights."
+            )
+        spread = scales.to(self._device).float().repeat_interleave(height, -2).repeat_interleave(width, -1)
+        return tensor.to(self._device).float().mul_(spread[..., :rows, :columns])
+
+    def _is_scaled(self, name: str, dtype: torch.dtype) -> bool:
+        return bool(self._block) and dtype.itemsize == 1 and name + _SCALES in self._files
+
+
+def random_tensor(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Its seed is its name, so every worker draws the same."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-1, 1, generator=generator)
+    return noise.mul_(shape[-1] ** -0.5) if len(shape) > 1 else noise.mul_(0.1).add_(not name.endswith("bias"))
+
+
+def _fp8_block(quantization: object) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the checkpoint is quantised."""
+    match quantization or None:
+        case None:
+            return None
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+    raise StartupError(
+        "The checkpoint is quantised, and not as fp8 with a weight_block_size, the only such format that is "
+        "supported. Use the unquantised checkpoint."
+    )

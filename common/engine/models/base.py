@@ -1,0 +1,104 @@
+"""What all models have: a typed config, a head, declared state, and one way to take weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.cache.state import LayerState
+from common.engine.backends.backend import Operators
+from common.engine.backends.reference.gemm import Matrix
+from common.engine.layers.base import Loadable, Module
+from common.engine.layers.linear import MatrixModule
+from common.engine.loading.sources import Sources
+from splitfill.errors import StartupError
+from splitfill.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    # Whether the head is the embedding.
+    tied: bool
+    logit_cap: float = 0.0
+
+
+class Model(Module):
+    """A model's mathematics. It knows nothing of requests, pages or ranks.
+
+    `forward(tokens, step)` gives the final hidden state of each row. There may be no rows.
+    """
+
+    embedding_name = "embed_tokens.weight"
+    # The tokens that prefill yields for each choice.
+    prefill_tokens = 1
+
+    def __init__(self, ops: Operators, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        # Names the weights that it holds.
+        self.version = ""
+        self.lm_head = None if config.tied else MatrixModule(ops, config.vocab_size, config.hidden_size)
+
+    @staticmethod
+    def read_config(hf: Any, settings: Settings) -> ModelConfig:
+        """From transformers' config. A value that would change the scores is refused unless it is implemented."""
+        raise NotImplementedError
+
+    def allocate(self, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
+        """Gives the parameters memory. `stored` has the type in which each source will come."""
+        for path, module in self.named_modules():
+            if isinstance(module, Loadable):
+                module.allocate(path, device, stored)
+
+    @torch.inference_mode()
+    def load(self, name: str, tensor: Tensor) -> None:
+        """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid."""
+        for source, part in self.sources.match(name, tensor):
+            source.write(part)
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Sources(self, self.embedding_name)
+
+    @property
+    def head_matrix(self) -> Matrix:
+        head = self.lm_head or self.get_submodule(self.embedding_name.removesuffix(".weight"))
+        assert isinstance(head, MatrixModule)
+        return head.matrix
+
+    @property
+    def layer_states(self) -> list[LayerState]:
+        return self._declared("state")
+
+    @property
+    def widest_row(self) -> int:
+        """The most elements that one activation has for a row."""
+        return int(max([self.config.hidden_size, *self._declared("row_width")]))
+
+    @property
+    def largest_head_dim(self) -> int:
+        return int(max(self._declared("head_dim")))
+
+    def _declared(self, attribute: str) -> list[Any]:
+        return [getattr(module, attribute) for module in self.modules() if hasattr(module, attribute)]
+
+
+def require(key: str, value: object, *implemented: object) -> None:
+    """A value of None passes."""
+    if value is not None and value not in implemented:
+        raise StartupError(
+            f"config.json has {key} {value!r}, but this family is implemented for "
+            f"{' or '.join(map(repr, implemented))} only. Choose another checkpoint."
+        )
+
+
+def layer_kinds(hf: Any, key: str, *implemented: str) -> list[str]:
+    kinds: list[str] = getattr(hf, key)
+    for kind in kinds:
+        require(key, kind, *implemented)
+    return kinds

@@ -1,0 +1,115 @@
+"""The sampler of prefill and decode. A token is a pure function of the logits, the log and the seed."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.engine.backends.backend import Backend
+from common.engine.sampling.readout import Readout
+from common.engine.sampling.scores import temper
+
+
+def sample(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Draws a token from each row, or -1 from one that is not finite, and leaves `logits` as they are.
+
+    Also returns the logits of the distribution that each token came from.
+    """
+    settings = [draw.job.sampling for draw in draws]
+    shaped = _bias_and_penalise(backend, logits, draws, last_tokens)
+    random = np.array([setting.temperature > 0 for setting in settings])
+    temperatures = [setting.temperature or 1.0 for setting in settings]
+    if set(temperatures) != {1}:
+        shaped = temper(shaped.clone() if shaped is logits else shaped, _column(backend, temperatures))
+    shaped = _truncate(backend, shaped, draws)
+    perturbed = shaped
+    if random.any():
+        # Gumbel-max, because a rounding error seldom changes its winner. It would shift every boundary of a CDF.
+        keys = np.frombuffer(b"".join(map(_noise_key, draws)), "<u4").reshape(-1, 2)
+        perturbed = (
+            backend.ops.logits.gumbel(keys, logits.shape[1]).mul_(_column(backend, random.tolist())).add_(shaped)
+        )
+    return backend.ops.logits.best_ids(perturbed), shaped
+
+
+def _noise_key(draw: Readout) -> bytes:
+    address = struct.pack("<3q", draw.job.sampling.seed, draw.choice, draw.positions.start)
+    return hashlib.blake2b(address, digest_size=8).digest()
+
+
+def _column(backend: Backend, values: Sequence[float]) -> Tensor:
+    return backend.device.to_device(np.array(values, np.float32))[:, None]
+
+
+def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> Tensor:
+    """Logit bias and min_tokens, then the penalties."""
+    rows: list[int] = []
+    ids: list[int] = []
+    biases: list[float] = []
+    penalised = []
+    for row, draw in enumerate(draws):
+        setting, bias = draw.job.sampling, draw.job.sampling.logit_bias
+        if draw.positions.start - draw.job.prompt_length < setting.min_tokens:
+            bias = {**bias, **dict.fromkeys(setting.stop_ids, -math.inf)}
+        rows += [row] * len(bias)
+        ids += bias.keys()
+        biases += bias.values()
+        if setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty:
+            penalised.append(row)
+    if rows or penalised:
+        logits = logits.clone()
+    if rows:
+        row_index, id_index = backend.device.to_device(np.array([rows, ids]))
+        logits[row_index, id_index] += _column(backend, biases)[:, 0]
+    if penalised:
+        _penalise(backend, logits, penalised, draws, last_tokens)
+    return logits
+
+
+def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence[Readout], last_tokens: Tensor) -> None:
+    """Works on the cells of the tokens seen. A token seen twice has its cell written twice, with one value."""
+    cells: list[list[NDArray[Any]]] = []
+    for row in rows:
+        job, length = draws[row].job, draws[row].positions.start
+        seen = np.arange(0 if job.sampling.repetition_penalty != 1 else min(job.prompt_length, length - 1), length)
+        cells.append([np.full_like(seen, row), draws[row].tokens[seen], seen == length - 1, seen >= job.prompt_length])
+    row_index, ids, is_last, is_output = backend.device.to_device(np.concatenate(cells, axis=1))
+    settings = [draw.job.sampling for draw in draws]
+    penalties = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in settings]
+    repetition, frequency, presence = backend.device.to_device(np.array(penalties, np.float32))[row_index].T
+    at = (row_index, last_tokens[row_index].where(is_last > 0, ids))
+    counts = torch.zeros_like(logits).index_put_(at, is_output.float(), accumulate=True)[at]
+    before = logits[at]
+    repeated = torch.where(before > 0, before / repetition, before * repetition)
+    logits[at] = repeated - counts * frequency - (counts > 0) * presence
+
+
+def _truncate(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> Tensor:
+    """Top-k, then top-p, then min-p. Each keeps a number of the best tokens; ties go to the lower id."""
+    vocab_size = logits.shape[1]
+    limits = []
+    for draw in draws:
+        setting = draw.job.sampling
+        if setting.temperature > 0:
+            limits.append((setting.top_k or vocab_size, setting.top_p, setting.min_p))
+        else:  # greedy needs no truncation, unless scores as sampled must show a probability of 1
+            limits.append((1 if draw.scoring.as_sampled else vocab_size, 1.0, 0.0))
+    if all(limit == (vocab_size, 1.0, 0.0) for limit in limits):
+        return logits
+    top_k, top_p, min_p = backend.device.to_device(np.array(limits, np.float32)).T[:, :, None]
+    ordered = backend.ops.logits.sort_descending(logits)[:, : max(limit[0] for limit in limits)]
+    in_top_k = torch.arange(ordered.shape[1], device=logits.device) < top_k
+    weights = (ordered - ordered[:, :1]).exp_().mul_(in_top_k)
+    mass = weights.cumsum(1)
+    in_top_p = (mass - weights < top_p * mass[:, -1:]) | (top_p >= 1)
+    kept = (in_top_k & in_top_p & (weights >= min_p)).sum(1, keepdim=True).clamp_min_(1)
+    cutoff = ordered.gather(1, kept - 1)
+    tied = logits == cutoff
+    tied_kept = kept - (ordered > cutoff).sum(1, keepdim=True)
+    return logits.masked_fill((logits < cutoff) | (tied & (tied.cumsum(1, dtype=torch.int32) > tied_kept)), -math.inf)

@@ -1,0 +1,1 @@
+"""KV on its way between the ranks of a group, and from prefill to decode."""

@@ -1,0 +1,1 @@
+"""The ranks of a worker. A leader plans, and every rank runs each plan, with or without rows."""

@@ -1,0 +1,153 @@
+"""Rank 0: it talks to routers, plans every step, and keeps the group together."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import grpc
+
+from common.cache.pages import Shard
+from common.group.rank import Plan, Rank, Results
+from common.group.rendezvous import meet, open_store
+from common.net.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
+from common.protocol import wire
+from common.protocol.messages import Identity, first_difference
+from common.runtime.process import Lifecycle, PeerLostError
+from common.runtime.worker import Scheduler, Worker
+from splitfill._internal import group_pb2 as pb
+from splitfill._internal.cluster_pb2_grpc import add_WorkerServicer_to_server
+from splitfill._internal.group_pb2_grpc import GroupServicer, add_GroupServicer_to_server
+from splitfill.errors import StartupError
+from splitfill.settings import Assignment
+
+
+@dataclass
+class _Follower:
+    identity: Identity
+    orders: Outbox[pb.Order] = field(default_factory=Outbox)
+    # One for each plan that it has yet to answer.
+    steps: deque[asyncio.Future[Results]] = field(default_factory=deque)
+
+
+class Leader(GroupServicer, Generic[Plan]):
+    """Add any services of the worker's own to `server`, then `serve`."""
+
+    def __init__(
+        self, assignment: Assignment, lifecycle: Lifecycle, rank: Rank[Plan], progress: Callable[[], int]
+    ) -> None:
+        self._assignment, self._lifecycle, self._rank = assignment, lifecycle, rank
+        self.worker: Worker[Plan, Results] = Worker(progress, lifecycle, assignment.settings.drain_timeout)
+        self.worker.rank_work = lambda: tuple(each.work for each in self._statuses if each.HasField("work"))
+        self.server = new_server()
+        add_WorkerServicer_to_server(self.worker, self.server)
+        add_GroupServicer_to_server(self, self.server)
+        self._followers: dict[int, _Follower] = {}
+        self._everyone_joined = asyncio.Event()
+        self._broken: asyncio.Future[None] = asyncio.Future()
+        self._statuses = [rank.status() for _ in range(rank.ranks)]
+        rank.on_status = lambda: self._note_status(0, rank.status())
+
+    async def serve(self, schedule: Callable[[Identity], Scheduler[Plan, Results]], overlap: bool | None) -> None:
+        """`schedule` makes the scheduler, for the pool that every rank has. By default only a card overlaps steps."""
+        overlap = self._rank.device.type == "cuda" if overlap is None else overlap
+        try:
+            async with listening(self.server, self._assignment.address):
+                await until_one_ends(self._lead(schedule, overlap), self._until_broken())
+        finally:
+            self._rank.close()
+
+    def congested(self, destination: str) -> bool:
+        """Whether any rank has too much unsent for it."""
+        return any(destination in status.congested for status in self._statuses)
+
+    async def _until_broken(self) -> None:
+        await self._broken
+
+    async def _lead(self, schedule: Callable[[Identity], Scheduler[Plan, Results]], overlap: bool) -> None:
+        rank, peers = self._rank, None
+        if rank.ranks > 1:
+            await self._everyone_joined.wait()
+            store = open_store(self._assignment.address)
+            for follower in self._followers.values():
+                follower.orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
+            peers = await rank.thread.call(lambda: meet(store, Shard(0, rank.ranks), rank.device, rank.card_id))
+        rank.start(peers)
+        members = [rank.identity, *(self._followers[number].identity for number in range(1, rank.ranks))]
+        identity = rank.identity._replace(
+            kv_pages=min(member.kv_pages for member in members), pids=tuple(member.pids[0] for member in members)
+        )
+        await self.worker.run(schedule(identity), identity, self._launch, overlap)
+        if stopped := [number for number, status in enumerate(self._statuses) if status.stopping]:
+            raise PeerLostError(f"The group has drained, since rank {stopped[0]} is stopping.")
+
+    def _launch(self, plan: Plan) -> asyncio.Future[Results]:
+        if not self._followers:
+            return self._rank.launch(plan)
+        order, answers = pb.Order(plan=self._rank.codec.write(plan)), []
+        for follower in self._followers.values():
+            follower.orders.put(order, len(order.plan))
+            follower.steps.append(asyncio.Future())
+            answers.append(follower.steps[-1])
+        return asyncio.create_task(_joined([self._rank.launch(plan), *answers]))
+
+    def _note_status(self, number: int, status: pb.RankStatus) -> None:
+        if status.congested != self._statuses[number].congested:
+            self.worker.wake()
+        self._statuses[number] = status
+        if status.stopping:
+            self._lifecycle.stopping.set()
+        for event in status.undelivered:
+            self.worker.tell_routers(wire.read_event(event))
+
+    async def _listen(self, number: int, reports: Any) -> None:
+        async for report in reports:
+            self._note_status(number, report.status)
+            for results in report.steps:
+                if not (step := self._followers[number].steps.popleft()).cancelled():
+                    step.set_result(
+                        [*map(wire.read_fragment, results.fragments), *map(wire.read_event, results.events)]
+                    )
+
+    async def _instruct(self, number: int, context: Any) -> None:
+        while True:
+            for order in await self._followers[number].orders.take() or [pb.Order()]:
+                await context.write(order)
+
+    async def Join(self, _: Any, context: Any) -> None:  # type: ignore[override]
+        reports = heard(context)
+        rank = None
+        try:
+            hello = await anext(reports)
+            if (
+                not hello.rank or hello.rank in self._followers
+            ):  # such as the successor of a rank whose loss is not known yet
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"the group already has a rank {hello.rank}")
+            rank = hello.rank
+            self._enrol(rank, wire.read_identity(hello.identity))
+            await until_one_ends(self._listen(rank, reports), self._instruct(rank, context))
+        except StartupError as error:
+            self._break(error)
+        except LINK_ERRORS as error:
+            if rank is not None:
+                self._break(PeerLostError(f"Lost rank {rank}: {describe(error)}."))
+        except asyncio.CancelledError:
+            if rank is not None:
+                self._break(PeerLostError(f"Lost rank {rank}: its stream ended."))
+            raise
+
+    def _enrol(self, rank: int, identity: Identity) -> None:
+        if difference := first_difference(self._rank.presented().fingerprint, identity.fingerprint):
+            raise StartupError(f"Ranks 0 and {rank} cannot work together: {difference}.")
+        self._followers[rank] = _Follower(identity)
+        if len(self._followers) == self._rank.ranks - 1:
+            self._everyone_joined.set()
+
+    def _break(self, error: Exception) -> None:
+        if not self._broken.done():
+            self._broken.set_exception(error)
+
+
+async def _joined(answers: list[asyncio.Future[Results]]) -> Results:
+    return [result for answer in answers for result in await answer]

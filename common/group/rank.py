@@ -1,0 +1,60 @@
+"""What a worker gives its group: one rank's way to run plans."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Generic, Protocol, TypeVar
+
+import torch
+
+from common.group.collectives import Collectives
+from common.group.thread import ModelThread
+from common.protocol.messages import Event, Fragment, Identity
+from splitfill._internal import group_pb2 as pb
+
+Plan = TypeVar("Plan")
+# What a step gives the leader's scheduler.
+Results = list[Fragment | Event]
+
+
+class PlanCodec(Protocol[Plan]):
+    """One end of a stream of plans. It may leave out what earlier plans have said."""
+
+    def write(self, plan: Plan) -> bytes: ...
+    def read(self, data: bytes) -> Plan: ...
+
+
+class Rank(ABC, Generic[Plan]):
+    def __init__(
+        self,
+        thread: ModelThread,
+        codec: PlanCodec[Plan],
+        ranks: int,
+        identity: Identity,
+        flags: Mapping[str, object],
+        device: torch.device,
+        card_id: str,
+    ) -> None:
+        """`flags` are the settings that all `ranks` must share, beside the fingerprint."""
+        self.thread, self.codec, self.ranks, self.device, self.card_id = thread, codec, ranks, device, card_id
+        self.identity, self._flags = identity, {**flags, "--device": device.type}
+        # The group replaces this. The rank calls it when its status has news.
+        self.on_status: Callable[[], None] = lambda: None
+
+    def start(self, peers: Collectives | None) -> None:
+        """The group has met. A rank that is alone has no peers."""
+
+    @abstractmethod
+    def launch(self, plan: Plan) -> asyncio.Future[Results]:
+        """Plans run, and end, in the order of these calls."""
+
+    def status(self) -> pb.RankStatus:
+        return pb.RankStatus()
+
+    def close(self) -> None:
+        """The group has ended."""
+
+    def presented(self) -> Identity:
+        """What the ranks compare before they work together."""
+        flags = {flag: str(value) for flag, value in self._flags.items()}
+        return self.identity._replace(fingerprint=self.identity.fingerprint | flags)

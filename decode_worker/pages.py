@@ -1,0 +1,115 @@
+"""A decode worker's pages. The layers of each window have a pool of their own, and a choice keeps only that window."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
+from common.cache.state import WHOLE, StateLayout
+
+# In a page table, a page that has left its window.
+GONE = -1
+
+
+@dataclass(eq=False, slots=True)
+class PageTables:
+    # Replaced and never changed, since steps in flight hold earlier ones.
+    by_window: Mapping[int, tuple[int, ...]]
+    # Whether another choice goes on writing to its last page.
+    borrows_last: bool = False
+
+
+class DecodePages:
+    def __init__(self, layout: StateLayout, pools: Mapping[int, PageAllocator]) -> None:
+        """`pools` are by window."""
+        self._layout, self._pools = layout, pools
+        self._in_flight = {window: StepsInFlight(pool) for window, pool in pools.items()}
+        self.page_tokens, self._pages_for = pools[WHOLE].page_tokens, pools[WHOLE].pages_for
+
+    @property
+    def used(self) -> int:
+        return self._pools[WHOLE].used
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight[WHOLE])
+
+    def launched(self) -> None:
+        for steps in self._in_flight.values():
+            steps.launched()
+
+    def collected(self) -> None:
+        for steps in self._in_flight.values():
+            steps.collected()
+
+    def can_hold(self, tokens: int) -> bool:
+        """Whether a choice could grow to this length, if it were alone."""
+        pages = self._pages_for(tokens)
+        return all(
+            (min(pages, self._layout.most_pages(window, self.page_tokens)) if window else pages) <= pool.total
+            for window, pool in self._pools.items()
+        )
+
+    def can_reserve(self, length: int, headroom: int = 0) -> bool:
+        pages = self._pages_for(length) + headroom
+        return all(pages - self._gone(window, length) <= pool.free for window, pool in self._pools.items())
+
+    def reserve(self, length: int) -> PageTables:
+        tables = {}
+        for window, pool in self._pools.items():
+            gone = self._gone(window, length)
+            tables[window] = (*[GONE] * gone, *pool.allocate(self._pages_for(length) - gone))
+        return PageTables(tables)
+
+    def fork(self, tables: PageTables, copy_last: bool) -> PageTables:
+        for window, pages in tables.by_window.items():
+            self._pools[window].share(_held(pages))
+        return PageTables(tables.by_window, copy_last)
+
+    def release(self, tables: PageTables, at_once: bool = False) -> None:
+        """Unless `at_once`, when the steps in flight are over."""
+        for window, pages in tables.by_window.items():
+            (self._pools[window].release if at_once else self._in_flight[window].release_later)(_held(pages))
+
+    def trim(self, tables: PageTables, stored: int) -> None:
+        """Gives back the pages that no position from `stored` on can see."""
+        for window in self._layout.windows[1:]:
+            pages, gone = tables.by_window[window], self._gone(window, stored)
+            if gone and pages[gone - 1] != GONE:
+                self._in_flight[window].release_later(_held(pages[:gone]))
+                tables.by_window = {**tables.by_window, window: (GONE,) * gone + pages[gone:]}
+
+    def can_extend(self, wanted: Sequence[tuple[PageTables, int]]) -> bool:
+        """Whether all these can grow to their lengths."""
+        new = sum(self._new_pages(tables, length) for tables, length in wanted)
+        borrowers = [tables for tables, _ in wanted if tables.borrows_last]
+        return all(
+            new + sum(self._must_copy(tables, window) for tables in borrowers) <= pool.free
+            for window, pool in self._pools.items()
+        )
+
+    def extend(self, tables: PageTables, length: int) -> list[PageCopy]:
+        """Returns the copies to make before anything is written."""
+        new, copies = self._new_pages(tables, length), []
+        if new or tables.borrows_last:
+            grown = {}
+            for window, pages in tables.by_window.items():
+                if self._must_copy(tables, window):
+                    copies.append(PageCopy(pages[-1], self._pools[window].allocate(1)[0], window))
+                    self._in_flight[window].release_later(pages[-1:])
+                    pages = (*pages[:-1], copies[-1].target)
+                grown[window] = (*pages, *self._pools[window].allocate(new))
+            tables.by_window, tables.borrows_last = grown, False
+        return copies
+
+    def _gone(self, window: int, stored: int) -> int:
+        return self._layout.first_needed(window, stored) // self.page_tokens
+
+    def _new_pages(self, tables: PageTables, length: int) -> int:
+        return max(0, self._pages_for(length) - len(tables.by_window[WHOLE]))
+
+    def _must_copy(self, tables: PageTables, window: int) -> bool:
+        return tables.borrows_last and self._pools[window].references(tables.by_window[window][-1]) > 1
+
+
+def _held(pages: Sequence[int]) -> list[int]:
+    return [page for page in pages if page != GONE]

@@ -1,0 +1,110 @@
+"""A decode step's plan, as plain data. A rank writes the KV that has arrived, copies pages, and then runs its rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from common.cache.pages import PageCopy
+from common.protocol import wire
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import KvFrame
+from common.protocol.records import Tokens
+from splitfill._internal import group_pb2 as pb
+
+# In a log, the token that the step in flight will draw.
+PENDING = -1
+ChoiceId = tuple[Lease, int]
+
+
+class Arrival(NamedTuple):
+    frame: KvFrame
+    pages: Sequence[int]
+
+
+class Continuation(NamedTuple):
+    """One choice in a step: it stores KV for `positions`, and goes on from their end."""
+
+    job: Job
+    choice: int
+    positions: range
+    # The log, by position.
+    tokens: Tokens
+    # By window.
+    pages: Mapping[int, Sequence[int]]
+    copies: Sequence[PageCopy] = ()
+    # The rank that has its pages, and runs its rows.
+    rank: int = 0
+
+
+@dataclass(eq=False)
+class Plan:
+    # These never travel: KV stays with the rank that received it.
+    arrivals: list[Arrival] = field(default_factory=list)
+    # Choices that have run and never will again, so that ranks can drop what they keep for them.
+    ended: list[ChoiceId] = field(default_factory=list)
+    continuations: list[Continuation] = field(default_factory=list)
+
+
+class PlanCodec:
+    """One end of a stream of plans. A choice's job and log travel once, and then only its new tokens."""
+
+    def __init__(self) -> None:
+        # The writer's: the first position of each log that the readers may lack.
+        self._sent: dict[ChoiceId, int] = {}
+        # A reader's.
+        self._choices: dict[ChoiceId, tuple[Job, Tokens]] = {}
+
+    def write(self, plan: Plan) -> bytes:
+        for ended in plan.ended:
+            del self._sent[ended]
+        new = {
+            each.job.lease: each.job for each in plan.continuations if (each.job.lease, each.choice) not in self._sent
+        }
+        message = pb.DecodePlan(jobs=map(wire.write_job, new.values()), ended=map(_write_choice, plan.ended))
+        for job, choice, positions, log, pages, copies, rank in plan.continuations:
+            message.continuations.add(
+                choice=_write_choice((job.lease, choice)),
+                start=positions.start,
+                stop=positions.stop,
+                tokens=log[self._sent.get((job.lease, choice), len(job.tokens)) : positions.stop].tobytes(),
+                tables={window: pb.PageTable(pages=table) for window, table in pages.items()},
+                copies=[pb.PageCopy(**copy._asdict()) for copy in copies],
+                rank=rank,
+            )
+            self._sent[job.lease, choice] = positions.stop - 1  # the last may have been PENDING
+        return message.SerializeToString()
+
+    def read(self, data: bytes) -> Plan:
+        message = pb.DecodePlan.FromString(data)
+        plan = Plan(ended=list(map(_read_choice, message.ended)))
+        for ended in plan.ended:
+            del self._choices[ended]
+        new = {job.lease: job for job in map(wire.read_job, message.jobs)}
+        for each in message.continuations:
+            lease, choice = key = _read_choice(each.choice)
+            if key not in self._choices:
+                self._choices[key] = new[lease], new_log(new[lease])
+            (job, log), tokens = self._choices[key], np.frombuffer(each.tokens, np.int32)
+            log[each.stop - len(tokens) : each.stop] = tokens
+            pages = {window: tuple(table.pages) for window, table in each.tables.items()}
+            copies = [PageCopy(copy.source, copy.target, copy.window) for copy in each.copies]
+            plan.continuations.append(
+                Continuation(job, choice, range(each.start, each.stop), log, pages, copies, each.rank)
+            )
+        return plan
+
+
+def new_log(job: Job) -> Tokens:
+    log = np.full(job.longest, PENDING, np.int32)
+    log[: len(job.tokens)] = job.tokens
+    return log
+
+
+def _write_choice(choice: ChoiceId) -> pb.Choice:
+    return pb.Choice(lease=wire.write_lease(choice[0]), index=choice[1])
+
+
+def _read_choice(message: pb.Choice) -> ChoiceId:
+    return wire.read_lease(message.lease), message.index

@@ -1,0 +1,51 @@
+"""One token for each choice in each step."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.engine.batch import SequenceRows
+from common.engine.engine import Engine
+from common.engine.sampling.readout import Readout
+from common.group.rank import Results
+from common.protocol.messages import Event
+from decode_worker.plan import PENDING, ChoiceId, Continuation
+
+
+class PlainDecoding:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        # The last step's tokens, which the host may not have seen yet, and the row of each choice.
+        self._drawn: list[Tensor] = []
+        self._drawn_rows: dict[ChoiceId, int] = {}
+
+    def launch(self, continuations: Sequence[Continuation], rank: int) -> Callable[[], Results]:
+        engine, own = self._engine, [each for each in continuations if each.rank == rank]
+        tokens, sequences, readouts = self._input_tokens(own), [], []
+        for row, (job, choice, positions, log, pages, *_) in enumerate(own):
+            sequences.append(SequenceRows(positions, positions.stop, (), window_pages=pages))
+            predicted = range(positions.stop, positions.stop + 1)
+            readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
+        head = engine.head.launch(engine.forward(sequences, tokens), tokens, readouts)
+        self._drawn = head.drawn
+        self._drawn_rows = {(each.job.lease, each.choice): row for row, each in enumerate(own)}
+        return lambda: [
+            result._replace(choice=readout.choice) if isinstance(result, Event) else result
+            for readout, result in head.collect()
+        ]
+
+    def forget(self, ended: Sequence[ChoiceId]) -> None:
+        """Nothing is kept beyond the next step."""
+
+    def _input_tokens(self, own: Sequence[Continuation]) -> Tensor:
+        known = np.array([each.tokens[each.positions.start] for each in own], np.int64)
+        tokens = self._engine.device.to_device(known)
+        pending = np.flatnonzero(known == PENDING)
+        if len(pending):
+            sources = [self._drawn_rows[own[row].job.lease, own[row].choice] for row in pending.tolist()]
+            rows, drawn_rows = self._engine.device.to_device(np.array([pending, sources]))
+            # A draw that failed is -1. Its choice ends when that step is read; until then any token will do.
+            tokens[rows] = torch.cat(self._drawn)[drawn_rows].clamp_min_(0)
+        return tokens

@@ -1,0 +1,148 @@
+"""The forms in which the checkpoints of each family come."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from splitfill.errors import StartupError
+from tests.support import oracle
+from tests.support.checkpoints import edited, write_checkpoint
+from tests.support.engines import logits_of, prefill_parts
+
+PROMPT = oracle.random_prompt(60, 0)
+BLOCK = (16, 32)
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": BLOCK}
+
+
+def our_logits(model, **flags):
+    return logits_of(prefill_parts(model, **flags).engine, PROMPT)
+
+
+def assert_matches(model, reference):
+    torch.testing.assert_close(our_logits(model), oracle.logits(reference, PROMPT), atol=oracle.TOLERANCE, rtol=0)
+
+
+def test_the_language_model_of_a_gemma_3_with_vision(tiny):
+    assert_matches(tiny("gemma3-vision"), tiny("gemma3-vision"))
+
+
+def test_qwen3_moe_with_a_window_and_experts_in_every_second_layer(tmp_path):
+    changes = {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False}
+    model = write_checkpoint(tmp_path, "qwen3-moe", use_sliding_window=True, sliding_window=9, **changes)
+    assert_matches(model, model)
+
+
+def test_mistral_with_layer_types(tiny, tmp_path):
+    model = edited(tiny("mistral"), tmp_path, layer_types=["full_attention", "sliding_attention"])
+    assert_matches(model, model)
+
+
+def without(*keys):
+    return lambda config: {key: value for key, value in config.items() if key not in keys}
+
+
+def with_a_window_for_one_layer(config):
+    return config | {"text_config": config["text_config"] | {"per_layer_config": {"1": {"sliding_window": 4}}}}
+
+
+def with_global_heads(config):
+    text = without("per_layer_config", "rope_parameters")(config["text_config"])
+    return config | {"text_config": text | {"global_head_dim": 32, "num_global_key_value_heads": 1}}
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "older"),
+    [
+        ("gemma2", without("layer_types", "rope_parameters"), {"rope_theta": 1e4}),
+        (
+            "gemma3",
+            without("layer_types", "rope_parameters"),
+            {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        ("qwen3-moe", without("num_local_experts"), {"num_experts": 5}),
+        ("diffusion", with_global_heads, {}),
+        (
+            "deepseek",
+            lambda config: (
+                without("mlp_layer_types", "rope_parameters")(config)
+                | {"rope_scaling": without("rope_type", "rope_theta")(config["rope_parameters"]) | {"type": "yarn"}}
+            ),
+            {"rope_theta": 1e4, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1},
+        ),
+    ],
+)
+def test_configs_as_they_were_published(tiny, tmp_path, family, edit, older):
+    assert_matches(edited(tiny(family), tmp_path, edit=edit, **older), tiny(family))
+
+
+def quantised(weight):
+    """Block by block, the last ones ragged: the fp8 matrix, its scales, and the values that they stand for."""
+    narrow, restored, scales = weight.to(torch.float8_e4m3fn), weight.clone(), []
+    for row in range(0, weight.shape[0], BLOCK[0]):
+        scales.append([])
+        for column in range(0, weight.shape[1], BLOCK[1]):
+            block = slice(row, row + BLOCK[0]), slice(column, column + BLOCK[1])
+            scales[-1].append(scale := weight[block].abs().max() / 448)
+            narrow[block] = (weight[block] / scale).to(torch.float8_e4m3fn)
+            restored[block] = narrow[block].float() * scale
+    return narrow, torch.tensor(scales), restored
+
+
+@pytest.mark.parametrize("family", ["deepseek", "qwen3-moe"])
+def test_block_scaled_fp8_weights(tiny, tmp_path, family):
+    model, twin = (
+        edited(tiny(family), tmp_path, quantization_config=FP8),
+        shutil.copytree(tiny(family), tmp_path / "twin"),
+    )
+    stored, restored = (load_file(twin / "model.safetensors") for _ in range(2))
+    for name, weight in list(stored.items()):
+        if weight.ndim == 2 and "layers" in name and not name.endswith(("gate.weight", "weights_proj.weight")):
+            stored[name], stored[name + "_scale_inv"], restored[name] = quantised(weight)
+    save_file(stored, f"{model}/model.safetensors")
+    save_file(restored, twin / "model.safetensors")
+    assert_matches(model, str(twin))
+    assert (our_logits(model) - our_logits(tiny(family))).abs().max() > 0.01
+    with pytest.raises(StartupError, match="gives no scales"):
+        our_logits(edited(model, tmp_path / "bare", edit=without("quantization_config")))
+    with pytest.raises(StartupError, match="_scale_inv has shape"):
+        our_logits(edited(model, tmp_path / "other", quantization_config=FP8 | {"weight_block_size": [128, 128]}))
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "gemma2", "deepseek", "diffusion"])
+def test_random_weights_need_only_the_config(tiny, tmp_path, family):
+    shutil.copy(f"{tiny(family)}/config.json", tmp_path)
+    logits = our_logits(tmp_path, random_weights=True)
+    assert logits.isfinite().all() and logits.std() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "complaint"),
+    [
+        ("deepseek", {"scoring_func": "softmax"}, "scoring_func 'softmax'.*'sigmoid' only"),
+        ("deepseek", {"n_group": 3}, "Correct n_group"),
+        ("deepseek", {"index_topk": 0}, "index_topk 0"),
+        ("deepseek", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ("qwen3-moe", {"num_experts_per_tok": 6}, "6 of 5 experts"),
+        ("gemma2", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ("gemma3", {"layer_types": ["chunked_attention"] * 2}, "layer_types 'chunked_attention'"),
+        ("gemma3", {"layer_types": ["full_attention"]}, r"num_hidden_layers` \(2\).*`layer_types` \(1\)"),
+        ("deepseek", {"mlp_layer_types": ["dense"]}, r"num_hidden_layers` \(2\).*`mlp_layer_types` \(1\)"),
+        ("diffusion", {"tie_word_embeddings": False}, "tie_word_embeddings False"),
+        ("diffusion", {"canvas_length": 0}, "no usable canvas_length"),
+        ("diffusion", {"edit": with_a_window_for_one_layer}, "sliding_window for layer 1"),
+        ("diffusion", {"file": "generation_config.json", "max_denoising_steps": 0}, "max_denoising_steps 0"),
+        ("diffusion", {"file": "generation_config.json", "t_min": 2.0}, "Make t_max the larger"),
+        ("diffusion", {"file": "generation_config.json", "sampler_config": {"_cls_name": "Other"}}, "entropy-bound"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused(tiny, tmp_path, family, changes, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        our_logits(edited(tiny(family), tmp_path, **changes))
+
+
+def test_fp8_index_keys_need_an_indexer(tiny):
+    with pytest.raises(StartupError, match="--indexer-dtype is for sparse attention"):
+        our_logits(tiny("gemma2"), indexer_dtype="fp8")
