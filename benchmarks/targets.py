@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import httpx
 import orjson
 
+from splitfill._addresses import is_loopback
+
 Prompt = list[int]
 
 
@@ -29,7 +31,8 @@ class Target(Protocol):
 class OpenAiServer:
     def __init__(self, url: str, pids: Sequence[int] = ()) -> None:
         self.pids = pids
-        self._http = httpx.Client(base_url=url.rstrip("/").removesuffix("/v1"), timeout=1800)
+        direct = is_loopback(httpx.URL(url).host)
+        self._http = httpx.Client(base_url=url.rstrip("/").removesuffix("/v1"), timeout=1800, trust_env=not direct)
         self._model = self._http.get("/v1/models").raise_for_status().json()["data"][0]["id"]
 
     def score(self, prompts: Sequence[Prompt], top_k: int) -> list[float]:

@@ -15,7 +15,10 @@ if __name__ == "__main__":
     request = messages.ScoreRequest(
         prompts=[messages.Prompt(text=sys.argv[1])], options=messages.ScoreOptions(rank=True), return_text=True
     )
-    with grpc.insecure_channel(sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1:8001") as channel:
+    address = sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1:8001"
+    # gRPC would send even loopback traffic to a proxy that the environment names.
+    is_local = address.startswith(("127.", "localhost:", "[::1]"))
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", int(not is_local))]) as channel:
         for reply in services.InferenceStub(channel).Score(request):
             for span in (part.prompt for part in reply.parts if part.HasField("prompt")):
                 for logprob, rank, text in zip(span.logprobs, span.ranks, span.texts, strict=True):

@@ -22,6 +22,16 @@ def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
+def is_loopback(host: str) -> bool:
+    """Whether connecting to this host stays on this machine, going by its spelling alone."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host.lower()}".removesuffix(".").endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
 def look_up(host: str) -> list[str]:
     """The host's IP addresses, of one family, or a machine that has both would count twice. It may block."""
     try:

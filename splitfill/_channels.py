@@ -1,5 +1,6 @@
 """gRPC channels that present a key and may use TLS, for clients and between services."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from splitfill._addresses import is_loopback, split_address
 from splitfill.errors import InvalidRequestError
 from splitfill.settings import check_key
 
@@ -20,7 +22,8 @@ def client_tls(tls: bool, ca_file: str | None) -> grpc.ChannelCredentials | None
 
 
 def open_channel(address: str, key: str | None, tls: grpc.ChannelCredentials | None) -> grpc.Channel:
-    channel = grpc.secure_channel(address, tls) if tls else grpc.insecure_channel(address)
+    options = _proxy_options(address)
+    channel = grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
     _present(channel, key)
     return channel
 
@@ -28,9 +31,19 @@ def open_channel(address: str, key: str | None, tls: grpc.ChannelCredentials | N
 def open_async_channel(
     address: str, key: str | None, tls: grpc.ChannelCredentials | None, options: Sequence[tuple[str, Any]] = ()
 ) -> grpc.aio.Channel:
+    options = [*options, *_proxy_options(address)]
     channel = grpc.aio.secure_channel(address, tls, options) if tls else grpc.aio.insecure_channel(address, options)
     _present(channel, key)
     return channel
+
+
+def _proxy_options(address: str) -> list[tuple[str, Any]]:
+    """gRPC would send even loopback traffic to the environment's proxy, whose loopback is another machine's."""
+    try:
+        host, _ = split_address(re.sub(r"^(dns|ipv4|ipv6):/*", "", address), default_port=443)
+    except ValueError:
+        return []
+    return [("grpc.enable_http_proxy", 0)] if is_loopback(host) else []
 
 
 def _present(channel: object, key: str | None) -> None:

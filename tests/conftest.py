@@ -48,7 +48,6 @@ def cluster(tiny):
 def splitfill(monkeypatch):
     """Runs the command in this process."""
     monkeypatch.delenv("SPLITFILL_API_KEY", raising=False)
-    monkeypatch.setenv("no_proxy", "*")
 
     def run(*arguments, status=0, input=None):
         result = CliRunner().invoke(app, list(map(str, arguments)), input=input, catch_exceptions=False)

@@ -10,7 +10,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from splitfill._addresses import join_address
+from splitfill._addresses import is_loopback, join_address
 from splitfill._cli.terminal import stderr
 from splitfill._launch.local import LocalCluster
 from splitfill.client import Client
@@ -49,8 +49,10 @@ def fetch_status(url: str | None, api_key: str | None, tls_ca: str | None) -> di
     if api_key:
         request.add_unredirected_header("Authorization", f"Bearer {api_key}")
     context = ssl.create_default_context(cafile=tls_ca) if parts.scheme == "https" else None
+    proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
+    opener = urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context))
     try:
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_S, context=context) as reply:
+        with opener.open(request, timeout=_TIMEOUT_S) as reply:
             status = json.load(reply)
     except (OSError, HTTPException, ValueError) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code == 401:

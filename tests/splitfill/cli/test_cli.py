@@ -22,7 +22,7 @@ def in_terminal(*arguments):
     ours, theirs = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm-256color"}
     command, shown = [*COMMAND, *map(str, arguments)], b""
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment | {"no_proxy": "*"}, cwd=ROOT) as run:
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment, cwd=ROOT) as run:
         os.close(theirs)
         with contextlib.suppress(OSError):  # how a terminal says that its program has ended
             while data := os.read(ours, 65536):
