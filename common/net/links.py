@@ -10,6 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from common.net import security
+from common.net.timeouts import AwakeTimeout
 from common.protocol.messages import FRAME_BYTES
 from splitfill._channels import open_async_channel
 from splitfill._launch.child import SILENCE_LIMIT_S
@@ -88,15 +89,21 @@ class Outbox(Generic[Item]):
     Calls `on_relief` whenever it stops being congested, so whoever holds work back needs no polling.
     """
 
-    def __init__(self, on_relief: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        on_relief: Callable[[], None] = lambda: None,
+        congestion_bytes: int | None = None,
+        batch_bytes: int = FRAME_BYTES,
+    ) -> None:
         self.unsent_bytes = 0
-        self._on_relief = on_relief
+        self._on_relief, self._batch_bytes = on_relief, batch_bytes
+        self._congestion_bytes = congestion_bytes or CONGESTION_BYTES
         self._items: deque[tuple[Item, int]] = deque()
         self._wake = asyncio.Event()
 
     @property
     def congested(self) -> bool:
-        return self.unsent_bytes > CONGESTION_BYTES
+        return self.unsent_bytes > self._congestion_bytes
 
     def put(self, item: Item, size_bytes: int = 64) -> None:
         self._items.append((item, size_bytes))
@@ -116,10 +123,13 @@ class Outbox(Generic[Item]):
             heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._wake.set)
             await self._wake.wait()
             heartbeat.cancel()
+        return self.take_nowait()
+
+    def take_nowait(self) -> list[Item]:
         self._wake.clear()
         batch: list[Item] = []
         size = 0
-        while self._items and (not batch or size + self._items[0][1] <= FRAME_BYTES):
+        while self._items and (not batch or size + self._items[0][1] <= self._batch_bytes):
             item, item_size = self._items.popleft()
             batch.append(item)
             size += item_size
@@ -138,7 +148,7 @@ async def heard(stream: _Readable[Item]) -> AsyncIterator[Any]:
     """A stream's messages. Raises ConnectionError when it ends, and when its peer falls silent."""
     while True:
         try:
-            async with asyncio.timeout(SILENCE_LIMIT_S):
+            async with AwakeTimeout(SILENCE_LIMIT_S):
                 message = await stream.read()
         except TimeoutError:
             raise ConnectionError(f"no heartbeat for {SILENCE_LIMIT_S:.0f} s") from None

@@ -29,6 +29,11 @@ class Scoring:
     named_ids: Tokens = field(default_factory=lambda: np.empty((1, 0), np.int32))
     named_start: int = 0
 
+    @property
+    def shared_named_ids(self) -> int:
+        """How many ids are named at every position; 0 if each position has its own."""
+        return self.columns.named if len(self.named_ids) == 1 else 0
+
     def named_at(self, positions: range) -> Tokens:
         rows = np.arange(positions.start, positions.stop, positions.step) - self.named_start
         return self.named_ids.take(rows, axis=0, mode="clip")
@@ -78,10 +83,6 @@ class Job:
     @property
     def age_order(self) -> tuple[float, Lease]:
         return self.arrival_s, self.lease
-
-    @property
-    def size_bytes(self) -> int:
-        return 256 + self.tokens.nbytes + self.prompt_scoring.named_ids.nbytes + self.output_scoring.named_ids.nbytes
 
     @property
     def longest(self) -> int:

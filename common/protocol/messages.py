@@ -1,4 +1,4 @@
-"""What workers send back, as plain data. Each names its address and never a batch slot."""
+"""What services send each other beside jobs, as plain data. A result names its address, never a batch slot."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -9,6 +9,10 @@ from common.protocol.records import Columns, Records
 
 # Bulk data travels in pieces of at most this size; gRPC slows down badly on larger messages.
 FRAME_BYTES = (1 << 20) - 4096
+# The most that a message's numbers and framing take on the wire, beside its text and arrays.
+_HEADER_BYTES = 64
+# The part of a fingerprint that only a worker can know.
+WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits")
 
 
 class ProtocolError(Exception):
@@ -21,6 +25,10 @@ class Fragment(NamedTuple):
     positions: range
     columns: Columns
     records: Records
+
+    @property
+    def size_bytes(self) -> int:
+        return _HEADER_BYTES + len(self.lease.request) + self.records.nbytes
 
     def pieces(self) -> Iterator["Fragment"]:
         rows = max(1, FRAME_BYTES // self.records.itemsize)
@@ -78,11 +86,33 @@ class Event(NamedTuple):
     # With FILLED: the KV that arrived.
     kv_bytes: int = 0
 
+    @property
+    def size_bytes(self) -> int:
+        return _HEADER_BYTES + len(self.lease.request) + len(self.message.encode())
+
 
 class Cancel(NamedTuple):
     lease: Lease
     # None: the whole lease.
     choice: int | None = None
+
+
+class Action(IntEnum):
+    """What a control asks for. Doing one twice must be harmless, and a later one must make up for an earlier."""
+
+    FLUSH_CACHE = 1
+
+
+class Control(NamedTuple):
+    """A router's command to every worker, present or future. Each acknowledges it by its number."""
+
+    issuer: str
+    number: int
+    action: Action
+
+    @property
+    def size_bytes(self) -> int:
+        return _HEADER_BYTES + len(self.issuer)
 
 
 class Identity(NamedTuple):

@@ -7,7 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
-from common.protocol.messages import Cancel, Event, Fragment, Identity, KvFrame, Load, Outcome, ProtocolError, Staged
+from common.protocol.messages import (
+    Action,
+    Cancel,
+    Control,
+    Event,
+    Fragment,
+    Identity,
+    KvFrame,
+    Load,
+    Outcome,
+    ProtocolError,
+    Staged,
+)
 from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
@@ -15,7 +27,7 @@ from splitfill._internal import cluster_pb2 as pb
 PROTOCOL_VERSION = 3
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
-_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+_SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
 
 
 def write_lease(lease: Lease) -> pb.Lease:
@@ -67,13 +79,31 @@ def _read_scoring(message: pb.Scoring) -> Scoring:
     return Scoring(columns, message.start, message.temperature, message.as_sampled, named, message.named_start)
 
 
+def _write_sampling(sampling: Sampling) -> pb.Sampling:
+    message = pb.Sampling(**{name: getattr(sampling, name) for name in _SAMPLING_FIELDS})
+    if sampling.logit_bias:
+        message.bias_ids.extend(sampling.logit_bias)
+        message.bias_values.extend(sampling.logit_bias.values())
+    return message
+
+
+def _read_sampling(message: pb.Sampling) -> Sampling:
+    values = {name: getattr(message, name) for name in _SAMPLING_FIELDS}
+    values["stop_ids"] = frozenset(values["stop_ids"])
+    if ids := message.bias_ids:
+        if len(ids) != len(message.bias_values):
+            raise ProtocolError(f"A logit bias has {len(ids)} ids and {len(message.bias_values)} values.")
+        values["logit_bias"] = dict(zip(ids, message.bias_values, strict=True))
+    return Sampling(**values)
+
+
 def write_job(job: Job) -> pb.Job:
     return pb.Job(
         lease=write_lease(job.lease),
         tokens=job.tokens.tobytes(),
         prompt_length=job.prompt_length,
         choices=job.choices,
-        sampling=pb.Sampling(**{name: getattr(job.sampling, name) for name in _SAMPLING_FIELDS}),
+        sampling=_write_sampling(job.sampling),
         prompt_scoring=_write_scoring(job.prompt_scoring),
         output_scoring=_write_scoring(job.output_scoring),
         arrival_s=job.arrival_s,
@@ -84,14 +114,12 @@ def write_job(job: Job) -> pb.Job:
 
 
 def read_job(message: pb.Job, owner: int = 0) -> Job:
-    sampling = {name: getattr(message.sampling, name) for name in _SAMPLING_FIELDS}
-    sampling |= {"stop_ids": frozenset(sampling["stop_ids"]), "logit_bias": dict(sampling["logit_bias"])}
     return Job(
         lease=read_lease(message.lease),
         tokens=_read_array(message.tokens, np.dtype("<i4")),
         prompt_length=message.prompt_length,
         choices=tuple(message.choices),
-        sampling=Sampling(**sampling),
+        sampling=_read_sampling(message.sampling),
         prompt_scoring=_read_scoring(message.prompt_scoring),
         output_scoring=_read_scoring(message.output_scoring),
         arrival_s=message.arrival_s,
@@ -158,6 +186,17 @@ def write_cancel(cancel: Cancel) -> pb.Cancel:
 
 def read_cancel(message: pb.Cancel) -> Cancel:
     return Cancel(read_lease(message.lease), message.choice if message.HasField("choice") else None)
+
+
+def write_control(control: Control) -> pb.Control:
+    return pb.Control(**control._asdict())
+
+
+def read_control(message: pb.Control) -> Control:
+    try:
+        return Control(message.issuer, message.number, Action(message.action))
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
 
 
 def write_identity(identity: Identity) -> pb.Identity:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import importlib.util
 import json
 import logging
@@ -10,12 +11,14 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from common.net.links import HEARTBEAT_S
 from common.net.security import guard_cluster
+from common.protocol.messages import WORKER_FIELDS
 from common.runtime.probes import answering_probes
 from splitfill._launch.local import LOG_FORMAT
 from splitfill.errors import StartupError
@@ -32,6 +35,8 @@ class Lifecycle:
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     # Set on SIGTERM: the service finishes what it has, and returns.
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    # Filled in by the service once it has read the model's files. The launcher compares those of its children.
+    fingerprint: dict[str, str] = field(default_factory=dict)
 
 
 Service = Callable[[Assignment, Lifecycle], Coroutine[Any, Any, None]]
@@ -47,14 +52,17 @@ def run(module: str, serves_before_ready: bool = False) -> NoReturn:
         signal.signal(number, lambda *_: os._exit(0))
     assignment = Assignment.from_json(sys.argv[1])
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT.format(role=module.partition(".")[0]))
+    lifecycle = Lifecycle()
     if assignment.status_fd is None:
         logger.setLevel(logging.INFO)
     else:
+        os.set_blocking(assignment.status_fd, False)
         threading.Thread(target=_exit_with_launcher, name="launcher-watch", daemon=True).start()
+        threading.Thread(target=_beat_until_ready, args=(assignment, lifecycle), name="starting", daemon=True).start()
     gc.set_threshold(50_000)  # the default collects many times during the imports, and for each request
     service = importlib.import_module(module).serve
     loops = importlib.import_module("uvloop" if importlib.util.find_spec("uvloop") else "asyncio")
-    loops.run(_main(service, assignment, serves_before_ready))
+    loops.run(_main(service, assignment, lifecycle, serves_before_ready))
     raise AssertionError("_main ends the process")
 
 
@@ -65,6 +73,28 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
+def _tell(assignment: Assignment, **status: object) -> None:
+    if assignment.status_fd is not None:
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            os.write(assignment.status_fd, json.dumps(status).encode() + b"\n")
+
+
+def _beat_until_ready(assignment: Assignment, lifecycle: Lifecycle) -> None:
+    """On a thread, since imports and downloads block the event loop. Later beats must show that the loop runs."""
+    while not lifecycle.ready.is_set():
+        _tell(assignment, version=_version(lifecycle))
+        time.sleep(HEARTBEAT_S)
+
+
+def _version(lifecycle: Lifecycle) -> dict[str, str]:
+    """The fingerprint in short: a digest each of the config, the tokenizer and, in a worker, the weights."""
+    fingerprint = lifecycle.fingerprint.copy()
+    version = {name: fingerprint.pop(name) for name in list(fingerprint) if name in ("weights", "tokenizer")}
+    if config := sorted(item for item in fingerprint.items() if item[0] not in WORKER_FIELDS):
+        version["config"] = hashlib.sha256(repr(config).encode()).hexdigest()[:16]
+    return version
+
+
 def _start_over() -> NoReturn:
     """A process group cannot be rebuilt in a process that lost it, so a new program takes this one's place."""
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -73,18 +103,14 @@ def _start_over() -> NoReturn:
     os.execv(sys.executable, sys.orig_argv)
 
 
-async def _main(service: Service, assignment: Assignment, serves_before_ready: bool) -> None:
-    def tell(**status: object) -> None:
-        if assignment.status_fd is not None:
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                os.write(assignment.status_fd, json.dumps(status).encode() + b"\n")
-
+async def _main(service: Service, assignment: Assignment, lifecycle: Lifecycle, serves_before_ready: bool) -> None:
     async def beat() -> None:
         await lifecycle.ready.wait()
         logger.info("Ready.")
         gc.freeze()  # a full collection would otherwise walk all of torch's objects, mid-step
+        version = _version(lifecycle)
         while True:
-            tell(ready=True)
+            _tell(assignment, ready=True, version=version)
             await asyncio.sleep(HEARTBEAT_S)
 
     def stop() -> None:
@@ -93,9 +119,7 @@ async def _main(service: Service, assignment: Assignment, serves_before_ready: b
         signalled.set()
         lifecycle.stopping.set()
 
-    if assignment.status_fd is not None:
-        os.set_blocking(assignment.status_fd, False)
-    lifecycle, signalled, status = Lifecycle(), asyncio.Event(), 1
+    signalled, status = asyncio.Event(), 1
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop)
     heartbeat = asyncio.create_task(beat())
@@ -105,7 +129,7 @@ async def _main(service: Service, assignment: Assignment, serves_before_ready: b
             await service(assignment, lifecycle)
         status = 0
     except* StartupError as errors:
-        tell(error=str(errors.exceptions[0]))
+        _tell(assignment, error=str(errors.exceptions[0]), version=_version(lifecycle))
         if assignment.status_fd is None:
             logger.error("%s", errors.exceptions[0])
     except* PeerLostError as errors:

@@ -1,17 +1,17 @@
 """The shell around a worker's scheduler: its streams to routers, and its step loop."""
 
 import asyncio
-import itertools
-import time
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from common.net.links import HEARTBEAT_S, LINK_ERRORS, Outbox, heard, until_one_ends
+from common.net.timeouts import AwakeTimeout
 from common.protocol import wire
-from common.protocol.jobs import Job
-from common.protocol.messages import Cancel, Event, Fragment, Identity, Load
+from common.protocol.messages import Identity, Load
 from common.runtime.process import Lifecycle
+from common.runtime.routers import Item, Obeying, Routers, write_report
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerServicer
 
@@ -24,11 +24,7 @@ STALL_LIMIT_S = 120.0
 _IDLE_BEATS = 3
 
 
-class Scheduler(Protocol[Step, Result]):
-    def add(self, job: Job) -> None: ...
-    def cancel(self, cancel: Cancel) -> None: ...
-    def drop_owner(self, owner: int) -> None: ...
-    def flush_cache(self) -> None: ...
+class Scheduler(Obeying, Protocol[Step, Result]):
     def plan(self) -> Step | None: ...
     def record(self, step: Step, result: Result) -> None: ...
     def load(self) -> Load: ...
@@ -42,32 +38,15 @@ class Worker(WorkerServicer, Generic[Step, Result]):
 
     def __init__(self, progress: Callable[[], int], lifecycle: Lifecycle, drain_timeout_s: float) -> None:
         self._progress, self._lifecycle, self._drain_timeout_s = progress, lifecycle, drain_timeout_s
-        self._outboxes: dict[int, Outbox[Event | Fragment]] = {}
+        self._routers = routers = Routers(self.wake)
+        self.emit, self.congested, self.tell_routers = routers.emit, routers.congested, routers.tell_all
         self.rank_work: Callable[[], tuple[Any, ...]] = tuple
-        self._owners = itertools.count(1)
         self._work = asyncio.Event()
         self._in_flight: deque[tuple[Step, Awaitable[Result]]] = deque()
-
-    def emit(self, job: Job, item: Event | Fragment) -> None:
-        if outbox := self._outboxes.get(job.owner):
-            if isinstance(item, Event):
-                outbox.put(item)
-            else:
-                for piece in item.pieces():
-                    outbox.put(piece, piece.records.nbytes + 64)
-
-    def congested(self, job: Job) -> bool:
-        outbox = self._outboxes.get(job.owner)
-        return outbox is not None and outbox.congested
 
     def wake(self) -> None:
         """Call after anything that may have given the scheduler something to plan."""
         self._work.set()
-
-    def tell_routers(self, event: Event) -> None:
-        """For a lease that the scheduler may have forgotten. Routers ignore each other's leases."""
-        for outbox in self._outboxes.values():
-            outbox.put(event)
 
     async def run(
         self,
@@ -78,16 +57,19 @@ class Worker(WorkerServicer, Generic[Step, Result]):
     ) -> None:
         """Returns when it has drained."""
         self._scheduler, self._identity = scheduler, identity
+        self._lifecycle.fingerprint.update(identity.fingerprint)
         self._lifecycle.ready.set()
         await until_one_ends(self._step(launch, 2 if overlap else 1), self._watch_progress(), self._drain())
 
     async def _drain(self) -> None:
         await self._lifecycle.stopping.wait()
-        deadline, idle_beats = time.monotonic() + self._drain_timeout_s, 0
-        while idle_beats < _IDLE_BEATS and time.monotonic() < deadline:
-            await asyncio.sleep(HEARTBEAT_S)
-            load = self._scheduler.load()
-            idle_beats = 0 if load.running or load.waiting else idle_beats + 1
+        idle_beats = 0
+        with contextlib.suppress(TimeoutError):
+            async with AwakeTimeout(self._drain_timeout_s):
+                while idle_beats < _IDLE_BEATS:
+                    await asyncio.sleep(HEARTBEAT_S)
+                    load = self._scheduler.load()
+                    idle_beats = 0 if load.running or load.waiting else idle_beats + 1
 
     async def _step(self, launch: Callable[[Step], Awaitable[Result]], depth: int) -> None:
         while True:
@@ -99,52 +81,37 @@ class Worker(WorkerServicer, Generic[Step, Result]):
                 self._scheduler.record(step, await result)
                 self._in_flight.popleft()
             else:
-                for outbox in self._outboxes.values():
+                for outbox in self._routers.outboxes.values():
                     outbox.wake()  # so that /status shows the pages that came back
                 await self._work.wait()
 
     async def _watch_progress(self) -> None:
-        progress, since = self._progress(), time.monotonic()
-        while time.monotonic() - since < STALL_LIMIT_S:
+        """Counts its own turns instead of reading a clock, so that a pause of the whole process is no stall."""
+        progress, stalled_s = self._progress(), 0
+        while stalled_s < STALL_LIMIT_S:
             await asyncio.sleep(1)
-            if not self._in_flight or self._progress() != progress:
-                progress, since = self._progress(), time.monotonic()
+            before, progress = progress, self._progress()
+            stalled_s = stalled_s + 1 if self._in_flight and progress == before else 0
         raise RuntimeError(f"A step has made no progress for {STALL_LIMIT_S:.0f} s.")
 
     async def Attach(self, _: Any, context: Any) -> None:  # type: ignore[override]
         await self._lifecycle.ready.wait()
-        owner = next(self._owners)
-        self._outboxes[owner] = Outbox(self.wake)
+        owner = self._routers.attach()
         try:
-            await until_one_ends(self._obey(context, owner), self._report(context, self._outboxes[owner]))
+            await until_one_ends(self._obey(context, owner), self._report(context, self._routers.outboxes[owner]))
         except LINK_ERRORS:
             pass
         finally:
-            del self._outboxes[owner]
-            self._scheduler.drop_owner(owner)
-            self.wake()
+            self._routers.detach(owner, self._scheduler)
 
     async def _obey(self, context: Any, owner: int) -> None:
         async for commands in heard(context):
-            if commands.flush_cache:
-                self._scheduler.flush_cache()
-            for job in commands.jobs:
-                self._scheduler.add(wire.read_job(job, owner))
-            for cancel in commands.cancels:
-                self._scheduler.cancel(wire.read_cancel(cancel))
-            if commands.ListFields():
-                self.wake()
+            self._routers.obey(owner, commands, self._scheduler)
 
-    async def _report(self, context: Any, outbox: Outbox[Event | Fragment]) -> None:
+    async def _report(self, context: Any, outbox: Outbox[Item]) -> None:
         await context.write(pb.Report(identity=wire.write_identity(self._identity)))
         while True:
             items = await outbox.take()
             draining = self._lifecycle.stopping.is_set()
             load = self._scheduler.load()._replace(progress=self._progress(), draining=draining, ranks=self.rank_work())
-            await context.write(
-                pb.Report(
-                    load=pb.Load(**load._asdict()),
-                    fragments=[wire.write_fragment(item) for item in items if isinstance(item, Fragment)],
-                    events=[wire.write_event(item) for item in items if isinstance(item, Event)],
-                )
-            )
+            await context.write(write_report(items, load))

@@ -1,17 +1,17 @@
 """Attempts: opening them, placing them on workers, and opening new ones when they are lost."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from common.protocol.jobs import Job, Lease
 from common.protocol.messages import Cancel, Event, Fragment, Identity, Load, Outcome, ProtocolError
 from router.fleet.placement import WINDOW, Command, Fingerprint, Fleet, Peer
+from router.fleet.queues import Needs, Queue, Queues
 from router.fleet.request import Request
+from splitfill._clock import AwakeClock
 from splitfill.errors import OverloadedError, SplitfillError, UnavailableError
 
-# How long results may trail the worker's word that it has sent them all.
+# How long results may be missing after a worker has reported that it sent them all.
 DELIVERY_TIMEOUT_S = 30.0
 # How long a request waits when no worker could take it, which leaves time for a restart.
 WORKER_WAIT_S = 180.0
@@ -37,14 +37,6 @@ class _Attempt:
     filled: bool = False
 
 
-@dataclass
-class _Queue:
-    """Attempts that can go to the same workers, oldest first."""
-
-    heap: list[tuple[float, Lease]] = field(default_factory=list)
-    unserved_since_s: float | None = None
-
-
 class Dispatcher:
     """Call `place` after any batch of other calls, and `tick` a few times a second."""
 
@@ -57,9 +49,9 @@ class Dispatcher:
         self._intake_address, self._max_requests, self._max_losses = intake_address, max_requests, max_worker_losses
         self._requests: dict[str, _Tracked] = {}
         self._attempts: dict[Lease, _Attempt] = {}
-        self._queues: dict[object, _Queue] = defaultdict(_Queue)
+        self._queues = Queues()
         self._due_s: dict[Lease, float] = {}
-        self._now_s = 0.0
+        self._clock = AwakeClock()
         # Requests on their last chance run one at a time, so a poisonous one takes no other with it.
         self._on_trial: _Tracked | None = None
 
@@ -108,6 +100,9 @@ class Dispatcher:
         peer.send, peer.load, peer.problem = send, Load(), self.fleet.refusal(identity)
         if peer.problem is None:
             peer.identity = identity
+            self._queues.set_pool_sizes(each.identity.kv_tokens for each in self.fleet.peers)
+        for control in self.fleet.controls:
+            peer.tell(control)
 
     def worker_lost(self, peer: Peer, reason: str) -> None:
         self.worker_losses += peer.problem is None
@@ -149,20 +144,20 @@ class Dispatcher:
             case Outcome.RESERVED:
                 self._prefill_for_decode(attempt, peer)
             case Outcome.ADMITTED:
-                attempt.admitted, attempt.admitted_s = True, self._now_s
+                attempt.admitted, attempt.admitted_s = True, self._clock.now_s
                 if request.cached_tokens is None:  # a later attempt finds what the first one computed
                     request.cached_tokens = min(event.cached_tokens, request.job.prompt_length)
                 self._settle(attempt)
             case Outcome.FILLED:
                 self.kv_transfers += 1
                 self.kv_transfer_bytes += event.kv_bytes
-                self.kv_transfer_s += self._now_s - (attempt.admitted_s or self._now_s)
+                self.kv_transfer_s += 0 if attempt.admitted_s is None else self._clock.now_s - attempt.admitted_s
                 attempt.filled = True
                 self._due_s.pop(event.lease, None)
                 self._settle(attempt)
             case Outcome.DONE:
                 if peer is attempt.decode or not attempt.filled:
-                    self._due_s[event.lease] = self._now_s + DELIVERY_TIMEOUT_S
+                    self._due_s[event.lease] = self._clock.now_s + DELIVERY_TIMEOUT_S
             case Outcome.RETRACTED:
                 self._retracted(attempt, event.choice)
             case Outcome.UNDELIVERED:
@@ -172,30 +167,34 @@ class Dispatcher:
                 self._end(attempt.owner, SplitfillError(event.message))
 
     def place(self) -> None:
-        for key, queue in sorted(self._queues.items(), key=lambda item: item[1].heap[:1]):
-            while queue.heap:
-                attempt = self._attempts.get(queue.heap[0][1])
-                if attempt and not self._try_to_place(attempt, queue):
-                    break
-                heapq.heappop(queue.heap)
-            else:
-                del self._queues[key]
+        """Oldest first, across all queues. One that cannot be placed holds up only those that could not be either."""
+        queues = self._queues.all()
+        while queues:
+            queue = min(queues, key=Queue.oldest)
+            attempt = self._attempts[queue.oldest()[1]]
+            if self._is_suspect(attempt.owner) != queue.needs.suspect:  # another of its attempts has lost a worker
+                self._queues.discard(attempt.job.lease)
+                self._enqueue(attempt)
+                queues = self._queues.all()
+            elif not self._try_to_place(attempt, queue) or not queue.waiting:
+                queues.remove(queue)
 
-    def tick(self, now_s: float) -> None:
-        self._now_s = now_s
+    def tick(self, monotonic_s: float) -> None:
+        """A long gap between two ticks is the router's own pause, and counts towards no deadline."""
+        now_s = self._clock.advance(monotonic_s)
         for lease in [lease for lease, due_s in self._due_s.items() if due_s < now_s]:
             if attempt := self._attempts.get(lease):
                 self._undelivered(
                     attempt, f"Results were still missing {DELIVERY_TIMEOUT_S:.0f} s after they were sent."
                 )
         self.place()
-        for queue in list(self._queues.values()):
-            if queue.unserved_since_s is not None and now_s - queue.unserved_since_s > WORKER_WAIT_S:
-                why = self.fleet.obstacle() or "No worker has both the weights that it began with and room for it."
-                error = UnavailableError(f"The request waited {WORKER_WAIT_S:.0f} s for a worker. {why}")
-                for _, lease in queue.heap:
-                    if lease in self._attempts:
-                        self.fail(lease.request, error)
+        if overdue := self._queues.unserved_since(now_s - WORKER_WAIT_S):
+            obstacle = self.fleet.obstacle()
+            for job in overdue:
+                tracked = self._requests[job.lease.request]
+                weights = "both the weights that it began with and " if tracked.fingerprint else ""
+                why = obstacle or f"No usable worker has {weights}room for its {job.longest} tokens."
+                self._end(tracked, UnavailableError(f"The request waited {WORKER_WAIT_S:.0f} s for a worker. {why}"))
 
     def _open(self, tracked: _Tracked, choices: Iterable[int]) -> None:
         request = tracked.request
@@ -204,30 +203,34 @@ class Dispatcher:
         for job in request.resume(choices):
             if self.fleet.needs_decode(job):
                 job = replace(job, ships_kv=True)
-            self._attempts[job.lease] = tracked.attempts[job.lease] = _Attempt(tracked, job, set(job.choices))
-            pinned = tracked.fingerprint and tuple(sorted(tracked.fingerprint.items()))
-            heapq.heappush(self._queues[job.ships_kv, pinned, self._is_suspect(tracked)].heap, job.age_order)
+            attempt = _Attempt(tracked, job, set(job.choices))
+            self._attempts[job.lease] = tracked.attempts[job.lease] = attempt
+            self._enqueue(attempt)
         if not tracked.attempts:
             self._end(tracked, None)
+
+    def _enqueue(self, attempt: _Attempt) -> None:
+        job, tracked = attempt.job, attempt.owner
+        pinned = frozenset(tracked.fingerprint.items()) if tracked.fingerprint else None
+        self._queues.add(job, Needs(job.ships_kv, pinned, self._is_suspect(tracked)), self._clock.now_s)
 
     def _is_suspect(self, tracked: _Tracked) -> bool:
         return tracked.request.worker_losses >= self._max_losses > 1
 
-    def _try_to_place(self, attempt: _Attempt, queue: _Queue) -> bool:
+    def _try_to_place(self, attempt: _Attempt, queue: Queue) -> bool:
         job, tracked = attempt.job, attempt.owner
         find = self.fleet.decode_candidates if job.ships_kv else self.fleet.prefill_candidates
         peers = find(job, tracked.fingerprint)
         if peers:
-            queue.unserved_since_s = None
-        elif queue.unserved_since_s is None:
-            queue.unserved_since_s = self._now_s
+            queue.served_s = self._clock.now_s
         if not (peers := [peer for peer in peers if len(peer.leases) < WINDOW]):
             return False
         if self._is_suspect(tracked):
-            # One that is itself back in a queue gives way, or it could wait behind this attempt for ever.
+            # A request on trial that is back in a queue loses its turn, or the two could wait for each other.
             if self._on_trial not in (None, tracked) and self._is_running(self._on_trial):
                 return False
             self._on_trial = tracked
+        self._queues.discard(job.lease)
         if job.ships_kv:
             peer = attempt.decode = self.fleet.assign(job, peers)
         else:
@@ -291,6 +294,7 @@ class Dispatcher:
         lease = attempt.job.lease
         del self._attempts[lease], attempt.owner.attempts[lease]
         self._due_s.pop(lease, None)
+        self._queues.discard(lease)
         for peer in (attempt.prefill, attempt.decode):
             if peer:
                 peer.forget(lease)

@@ -1,30 +1,23 @@
 """The workers that a router knows, and which of them a job should go to."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from common.protocol.jobs import Job, Lease
-from common.protocol.messages import Cancel, Identity, Load, first_difference
+from common.protocol.messages import WORKER_FIELDS, Action, Cancel, Control, Identity, Load, first_difference
 from router.fleet.affinity import SentPrefixes, prefix_hashes
 from splitfill.errors import InvalidRequestError
 
 # Jobs that a router keeps on one worker. The rest wait in the router, where any worker can take them.
 WINDOW = 512
-# The part of a fingerprint that only a worker can know.
-_WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits")
 
 # Sending a job away from its prefix must save this many queued tokens for each token that it has to recompute.
 _AFFINITY = 4
 
 Fingerprint = dict[str, str]
-
-
-class FlushCache:
-    """Tells a worker to forget every cached prefix."""
-
-
-Command = Job | Cancel | FlushCache
+Command = Job | Cancel | Control
 
 
 @dataclass(eq=False)
@@ -42,6 +35,8 @@ class Peer:
     leases: dict[Lease, int] = field(default_factory=dict)
     leased_tokens: int = 0
     prefixes: SentPrefixes = field(default_factory=SentPrefixes)
+    # The number of the last control that it has carried out.
+    acknowledged: int = 0
 
     @property
     def usable(self) -> bool:
@@ -67,6 +62,9 @@ class Fleet:
         """`prefill_tokens` is what the model's prefill yields. A request may come before any worker has said so."""
         self._fingerprint, self._caching, self._prefill_tokens = fingerprint, caching, prefill_tokens
         self.peers = peers
+        # The latest of each action, in order. They open every new stream, so a worker obeys them before any job.
+        self.controls: list[Control] = []
+        self._issuer = uuid.uuid4().hex
 
     def assign(self, job: Job, candidates: list[Peer]) -> Peer:
         """To the least loaded worker, or to the prefill group that has the job's prefix unless it is far behind."""
@@ -78,13 +76,14 @@ class Fleet:
         peer.assign(job, work[peer])
         return peer
 
-    def flush_cache(self) -> None:
+    def flush_cache(self) -> Control:
+        """Only sends the command. `commands.flush_cache` also waits for the workers."""
         for peer in self.peers:
             peer.prefixes.clear()
-            peer.tell(FlushCache())
+        return self._issue(Action.FLUSH_CACHE)
 
     def refusal(self, identity: Identity) -> str | None:
-        theirs = {name: value for name, value in identity.fingerprint.items() if name not in _WORKER_FIELDS}
+        theirs = {name: value for name, value in identity.fingerprint.items() if name not in WORKER_FIELDS}
         difference = first_difference(self._fingerprint, theirs)
         return difference and f"it does not match the router: {difference}"
 
@@ -136,6 +135,13 @@ class Fleet:
         if differences and all(differences):
             return f"No prefill group matches a decode worker: {differences[0]}."
         return None
+
+    def _issue(self, action: Action) -> Control:
+        control = Control(self._issuer, self.controls[-1].number + 1 if self.controls else 1, action)
+        self.controls = [*(each for each in self.controls if each.action != action), control]
+        for peer in self.peers:
+            peer.tell(control)
+        return control
 
     def _candidates(self, role: str, tokens: int, fingerprint: Fingerprint | None) -> list[Peer]:
         return [

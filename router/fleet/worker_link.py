@@ -8,17 +8,60 @@ import grpc
 
 from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.protocol import wire
+from common.protocol.job_codec import JobWriter
 from common.protocol.jobs import Job
 from common.protocol.messages import Cancel, ProtocolError
 from router.fleet.dispatch import Dispatcher
-from router.fleet.placement import Command, FlushCache, Peer
+from router.fleet.placement import Command, Peer
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerStub
 
 _RETRY_S = 0.1
-# After a message, for each of its commands. A flood of small jobs then makes few messages and few, full steps.
+# The sender pauses this long for each command that it has just sent, so a flood of small jobs travels in batches.
 _PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
+_Encoded = pb.Job | pb.Cancel | pb.Control
+
 logger = logging.getLogger(__name__)
+
+
+class Link:
+    """One stream's state, without the socket. Commands are encoded as they are queued, so their sizes are exact."""
+
+    def __init__(self, peer: Peer, dispatcher: Dispatcher, outbox: Outbox[_Encoded]) -> None:
+        self.outbox, self._peer, self._dispatcher = outbox, peer, dispatcher
+        self._jobs = JobWriter()
+
+    def write_commands(self, batch: list[_Encoded]) -> pb.Commands:
+        self._jobs.retain(self._peer.leases)
+        return pb.Commands(
+            jobs=[each for each in batch if isinstance(each, pb.Job)],
+            cancels=[each for each in batch if isinstance(each, pb.Cancel)],
+            controls=[each for each in batch if isinstance(each, pb.Control)],
+        )
+
+    def hear(self, report: pb.Report) -> None:
+        peer, dispatcher = self._peer, self._dispatcher
+        if report.HasField("identity"):
+            dispatcher.worker_attached(peer, wire.read_identity(report.identity), self._queue)
+            if peer.problem:
+                logger.error("Not using the %s worker at %s: %s", peer.role, peer.address, peer.problem)
+        peer.load = wire.read_load(report.load)
+        peer.acknowledged = report.acknowledged or peer.acknowledged
+        for fragment in report.fragments:
+            dispatcher.on_fragment(wire.read_fragment(fragment))
+        for event in report.events:
+            dispatcher.on_event(peer, wire.read_event(event))
+        dispatcher.place()
+
+    def _queue(self, command: Command) -> None:
+        message: _Encoded
+        if isinstance(command, Job):
+            message = self._jobs.write(command)
+        elif isinstance(command, Cancel):
+            message = wire.write_cancel(command)
+        else:
+            message = wire.write_control(command)
+        self.outbox.put(message, message.ByteSize())
 
 
 async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
@@ -26,8 +69,8 @@ async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
         try:
             async with connect(peer.address) as channel:
                 stream = WorkerStub(channel).Attach(wait_for_ready=True)
-                outbox: Outbox[Command] = Outbox()
-                await until_one_ends(_send(stream, outbox), _listen(stream, outbox, peer, dispatcher))
+                link = Link(peer, dispatcher, Outbox())
+                await until_one_ends(_send(stream, link), _listen(stream, link))
         except (*LINK_ERRORS, ProtocolError) as error:
             if peer.send:
                 logger.warning("Lost the %s worker at %s: %s", peer.role, peer.address, describe(error))
@@ -38,31 +81,13 @@ async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
         await asyncio.sleep(_RETRY_S)
 
 
-async def _send(stream: Any, outbox: Outbox[Command]) -> None:
+async def _send(stream: Any, link: Link) -> None:
     while True:
-        commands = await outbox.take()
-        await stream.write(
-            pb.Commands(
-                jobs=[wire.write_job(job) for job in commands if isinstance(job, Job)],
-                cancels=[wire.write_cancel(cancel) for cancel in commands if isinstance(cancel, Cancel)],
-                flush_cache=any(isinstance(command, FlushCache) for command in commands),
-            )
-        )
-        await asyncio.sleep(min(_PAUSE_S * len(commands), _LONGEST_PAUSE_S))
+        batch = await link.outbox.take()
+        await stream.write(link.write_commands(batch))
+        await asyncio.sleep(min(_PAUSE_S * len(batch), _LONGEST_PAUSE_S))
 
 
-async def _listen(stream: Any, outbox: Outbox[Command], peer: Peer, dispatcher: Dispatcher) -> None:
-    def send(command: Command) -> None:
-        outbox.put(command, command.size_bytes if isinstance(command, Job) else 64)
-
+async def _listen(stream: Any, link: Link) -> None:
     async for report in heard(stream):
-        if report.HasField("identity"):
-            dispatcher.worker_attached(peer, wire.read_identity(report.identity), send)
-            if peer.problem:
-                logger.error("Not using the %s worker at %s: %s", peer.role, peer.address, peer.problem)
-        peer.load = wire.read_load(report.load)
-        for fragment in report.fragments:
-            dispatcher.on_fragment(wire.read_fragment(fragment))
-        for event in report.events:
-            dispatcher.on_event(peer, wire.read_event(event))
-        dispatcher.place()
+        link.hear(report)

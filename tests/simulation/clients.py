@@ -32,7 +32,10 @@ def random_job(random, number, earlier, special_token=None):
     if special_token:
         tokens.insert(random.randrange(len(tokens)), special_token)
         max_tokens = max(max_tokens, 1)
-    stop_ids = frozenset(random.choice([[], [model.EOS]]))
+    # Large sets of stop ids are sent once, so some jobs share theirs with an earlier one.
+    stop_ids = frozenset(random.choice([[], [model.EOS], [model.EOS, *range(200, 240)], range(200, 240)]))
+    if earlier and random.random() < 0.3:
+        stop_ids = random.choice(earlier).job.sampling.stop_ids
     return Job(
         Lease(f"request-{number:03}", 0),
         np.array(tokens, np.int32),

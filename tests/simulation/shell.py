@@ -1,40 +1,49 @@
-"""What surrounds a simulated worker's scheduler: its streams, and its steps in flight."""
+"""What surrounds a simulated worker's scheduler: its outboxes, its wake-ups, and its steps in flight."""
 
-from collections import deque
+from collections import defaultdict, deque
 
-from common.protocol import wire
-from common.protocol.jobs import Job
-from common.protocol.messages import Cancel, Identity
+from common.protocol.messages import Fragment, Identity
+from common.runtime.routers import Routers
 
 
 class Worker:
+    """As in production, it plans only when it has been woken or has just recorded a step."""
+
     def __init__(self, world, address, pool, weights):
         self.world, self.address, self.pool = world, address, pool
-        self.identity = Identity({"weights": weights}, pool.total, pool.page_tokens, world.traits.prefill_tokens)
+        self.identity = Identity({"weights": weights}, world.pool_tokens, 1, world.traits.prefill_tokens)
+        self.routers = Routers(self.wake, world.new_outbox)
+        # Prefill's links, by destination.
+        self.shipments = defaultdict(lambda: world.new_outbox(self.wake))
         self.streams = {}  # by owner
         self.launched, self.finished = deque(), deque()
-        self.congested_owners = set()
+        self.awake = False
+
+    def wake(self):
+        self.awake = True
 
     def emit(self, job, item):
-        if stream := self.streams.get(job.owner):
-            stream.report(item)
+        stream = self.streams.get(job.owner)
+        if stream and isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
+            self.world.post(None, stream.dispatcher, item)
+        else:
+            self.routers.emit(job, item)
 
     def congested(self, job):
-        return job.owner in self.congested_owners
+        """Prefill waits for its link to the job's destination, and decode for its stream to the router."""
+        congested = self.shipments[job.destination].congested if job.destination else self.routers.congested(job)
+        self.world.counts["jobs held back"] += congested
+        return congested
 
-    def obey(self, command, owner):
-        if isinstance(command, Job):
-            self.scheduler.add(wire.read_job(wire.write_job(command), owner))
-        elif isinstance(command, Cancel):
-            self.scheduler.cancel(command)
-        else:
-            self.scheduler.flush_cache()
+    @property
+    def can_plan(self):
+        return self.awake and len(self.launched) + len(self.finished) < self.world.depth
 
     def launch(self):
-        if len(self.launched) + len(self.finished) < self.world.depth and (step := self.scheduler.plan()):
+        self.awake = False
+        if step := self.scheduler.plan():
             self.launched.append(step)
-            return True
-        return False
+            self.wake()
 
     def run(self):
         step = self.launched.popleft()
@@ -42,3 +51,4 @@ class Worker:
 
     def collect(self):
         self.scheduler.record(*self.finished.popleft())
+        self.wake()

@@ -1,69 +1,42 @@
 """A whole cluster in one thread. A seed decides its shape, its requests, its faults and the order of everything."""
 
-import itertools
 import random
-from collections import Counter, deque
+from collections import Counter
+from functools import partial
 
-from common.protocol.messages import Event, Fragment, Outcome
+from common.net.links import Outbox
+from common.protocol.messages import Event, Fragment, Identity, Outcome
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet, Peer
 from splitfill.errors import UnavailableError
 from tests.simulation import model
 from tests.simulation.clients import LONGEST, Client, random_job
+from tests.simulation.streams import Stream
 from tests.simulation.workers import DecodeWorker, PrefillGroup, ProcessDiedError, traits
 
 MOST_ACTIONS = 200_000
-
-
-class Stream:
-    """A router's stream to one worker process. Commands and events keep their order; fragments need not."""
-
-    def __init__(self, world, dispatcher, peer, worker):
-        self.world, self.dispatcher, self.peer, self.worker = world, dispatcher, peer, worker
-        self.owner, self.broken = next(world.owners), False
-        self.commands, self.reports = deque(), deque()
-        worker.streams[self.owner] = self
-        dispatcher.worker_attached(peer, worker.identity, self.commands.append)
-
-    def report(self, item):
-        if isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
-            self.world.post(None, self.dispatcher, item)
-        else:
-            self.reports.append(item)
-
-    def deliver_command(self):
-        self.worker.obey(self.commands.popleft(), self.owner)
-
-    def deliver_report(self):
-        if isinstance(item := self.reports.popleft(), Fragment):
-            self.dispatcher.on_fragment(item)
-        else:
-            self.dispatcher.on_event(self.peer, item)
-
-    def cut(self):
-        if not self.broken:
-            self.broken = True
-            del self.worker.streams[self.owner]
-            self.worker.scheduler.drop_owner(self.owner)
-
-    def notice_cut(self):
-        self.world.streams.remove(self)
-        self.dispatcher.worker_lost(self.peer, "cut")
+FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "router"]
 
 
 class World:
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
-        self.counts, self.owners, self.now_s = Counter(), itertools.count(1), 0.0
+        self.counts, self.now_s = Counter(), 0.0
         self.traits = traits(blocks=chance.random() < 0.3)
         self.depth, self.caching = chance.choice([1, 2]), chance.random() < 0.75
         self.disorder = chance.choice([0, 0.3, 1])
         # With a deadly request about, nothing else goes wrong, and all the others must survive it.
         self.deadly = chance.random() < 0.08
-        self.pool_tokens = 2000 if self.deadly else chance.choice([LONGEST, LONGEST + 9, 100, 2000])
+        self.congestion_bytes, self.batch_bytes = chance.choice([1, 300, 2000]), chance.choice([1, 500, 10**6])
+        large = 2000 if self.deadly else chance.choice([LONGEST, LONGEST + 9, 100, 2000])
         self.faults_left = 0 if self.deadly else chance.choice([0, 3, 12])
         self.workers = {f"prefill-{n}": None for n in range(chance.randint(1, 2))}
         self.workers |= {f"decode-{n}": None for n in range(chance.randint(1, 2))}
+        # The first worker of each role has room for any request. The second may be too small for some.
+        sizes = [large] if self.deadly else [large, 6, 12, 30]
+        self.pool_sizes = {name: large if name.endswith("0") else chance.choice(sizes) for name in self.workers}
+        # Workers that come back only once the others have done all that they can.
+        self.away = {name for name in self.workers if name.endswith("0") and not self.deadly and chance.random() < 0.2}
         self.routers = {f"router-{n}": None for n in range(1 if self.deadly else chance.randint(1, 2))}
         for address in self.routers:
             self._start_router(address)
@@ -76,21 +49,28 @@ class World:
             if self.faults_left and self.clients and self.random.random() < 0.03:
                 self.faults_left -= 1
                 self._fault()
-            elif actions and self.random.random() < 0.8:
+            elif actions:
                 self.random.choice(actions)()
-            elif not self._launch_a_step(all_workers=not actions) and not self._actions():
-                if not any(dispatcher.open_requests for dispatcher in self.routers.values()):
-                    return self._check()
-                self.now_s += 11  # only a deadline can move things on
+            elif self.away:
+                self._check_placement()
+                self.away.clear()
+            elif any(dispatcher.open_requests for dispatcher in self.routers.values()):
+                self.now_s += 1  # only a deadline can move things on
                 assert self.now_s < 1000, "the cluster is stuck"
                 for dispatcher in self.routers.values():
                     dispatcher.tick(self.now_s)
+            else:
+                return self._check()
             for dispatcher in self.routers.values():
                 dispatcher.place()
         raise AssertionError("the cluster is busy, but does not finish")
 
+    def new_outbox(self, on_relief=lambda: None):
+        return Outbox(on_relief, self.congestion_bytes, self.batch_bytes)
+
     def ship(self, sender, address, item):
-        self.post(sender, self.routers.get(address) or self.workers[address], item)
+        size_bytes = item.size_bytes if isinstance(item, Fragment) else 64 + item.data.nbytes
+        sender.shipments[address].put((self.routers.get(address) or self.workers[address], item), size_bytes)
 
     def post(self, sender, receiver, item):
         copies = 2 if self.random.random() < self.disorder / 4 else 1
@@ -102,24 +82,24 @@ class World:
         actions += [self._deliver] * min(len(self.in_transit), 6)
         actions += [client.read for client in self.clients if client.unread]
         for stream in self.streams:
-            actions += [stream.deliver_report] if stream.reports else []
-            actions += [stream.notice_cut] if stream.broken else [stream.deliver_command] if stream.commands else []
+            actions += stream.actions()
         for address, worker in self.workers.items():
             if worker is None:
-                actions.append(lambda address=address: self._start_worker(address))
+                actions += [] if address in self.away else [partial(self._start_worker, address)]
                 continue
-            actions += [lambda worker=worker: self._run_step(worker)] if worker.launched else []
+            actions += [worker.launch] if worker.can_plan else []
+            actions += [partial(self._run_step, worker)] if worker.launched else []
             actions += [worker.collect] if worker.finished else []
-            actions += [worker.congested_owners.clear] if worker.congested_owners else []
+            actions += [partial(self._send, worker, link) for link in worker.shipments.values() if link.unsent_bytes]
         for dispatcher in self.routers.values():
             for peer in dispatcher.fleet.peers:
                 if peer.send is None and self.workers[peer.address]:
-                    actions.append(lambda dispatcher=dispatcher, peer=peer: self._attach(dispatcher, peer))
+                    actions.append(partial(self._attach, dispatcher, peer))
         return actions
 
-    def _launch_a_step(self, all_workers):
-        alive = [worker for worker in self.workers.values() if worker]
-        return any(worker.launch() for worker in self.random.sample(alive, len(alive) if all_workers else bool(alive)))
+    def _send(self, sender, link):
+        for receiver, item in link.take_nowait():
+            self.post(sender, receiver, item)
 
     def _run_step(self, worker):
         try:
@@ -133,6 +113,7 @@ class World:
             receiver.on_fragment(item)
         elif receiver:
             receiver.scheduler.receive(item)
+            receiver.wake()
 
     def _submit(self):
         self.requests_left -= 1
@@ -147,10 +128,11 @@ class World:
     def _start_router(self, address):
         peers = [Peer(name.partition("-")[0], name) for name in self.workers]
         for peer in peers:  # as if it had met them before
-            peer.identity = peer.identity._replace(prefill_tokens=self.traits.prefill_tokens)
+            peer.identity = Identity({}, self.pool_sizes[peer.address], 1, self.traits.prefill_tokens)
         self.routers[address] = Dispatcher(Fleet({}, peers, self.caching), address, 100, 3 if self.deadly else 50)
 
     def _start_worker(self, address):
+        self.pool_tokens = self.pool_sizes[address]  # read by the worker's constructor
         self.workers[address] = (PrefillGroup if "prefill" in address else DecodeWorker)(self, address, "v1")
 
     def _attach(self, dispatcher, peer):
@@ -166,7 +148,7 @@ class World:
     def _fault(self):
         chance = self.random
         worker, router = chance.choice(list(self.workers.values())), chance.choice(list(self.routers))
-        kind = chance.choice(["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["cut", "lose", "jam", "flush", "router"])
+        kind = chance.choice(FAULTS)
         if kind == "abort":
             self.counts["aborts"] += 1
             chance.choice(self.clients).leave()
@@ -176,17 +158,21 @@ class World:
             self._kill_router(router)
         elif kind == "lose" and self.in_transit:
             sender, _, item = self.in_transit.pop(chance.randrange(len(self.in_transit)))
-            for stream in sender.streams.values() if sender and chance.random() < 0.5 else ():
-                stream.report(Event(item.lease, Outcome.UNDELIVERED))
-        elif kind == "kill" and worker:
+            if sender and chance.random() < 0.5:
+                sender.routers.tell_all(Event(item.lease, Outcome.UNDELIVERED))
+        elif kind in ("kill", "outage") and worker:
             self._kill(worker)
+            if kind == "outage":
+                self.away.add(worker.address)
         elif kind == "cut" and worker and worker.streams:
             chance.choice(list(worker.streams.values())).cut()
         elif kind == "jam" and worker:
-            worker.congested_owners.update(worker.streams)
+            for stream in worker.streams.values():
+                stream.jammed_turns = 30
         elif kind == "retract" and isinstance(worker, DecodeWorker) and worker.scheduler._holders:
             self.counts["retractions in flight"] += bool(worker.launched or worker.finished)
             worker.scheduler.retract(chance.choice(list(worker.scheduler._holders)))
+            worker.wake()
 
     def _kill_router(self, address):
         dead = self.routers[address]
@@ -197,6 +183,19 @@ class World:
             if client.dispatcher is dead:
                 client.gone, client.unread = True, False
         self._start_router(address)
+
+    def _check_placement(self):
+        """Nothing can move, so a job that still waits in a router must be too large for the workers that are up."""
+        up = [name for name, worker in self.workers.items() if worker]
+        prefill, decode = (
+            max((self.pool_sizes[name] for name in up if role in name), default=-1) for role in ("prefill", "decode")
+        )
+        for dispatcher in self.routers.values():
+            for attempt in dispatcher._attempts.values():
+                if not (attempt.prefill or attempt.decode or attempt.filled):
+                    job = attempt.job
+                    assert job.rows > prefill or (job.ships_kv and job.longest > decode), f"{job.lease} is held up"
+                    self.counts["jobs too large for those up"] += min(prefill, decode) > 0
 
     def _check(self):
         for client in self.clients:
@@ -219,6 +218,8 @@ class World:
             assert worker.pool.free == worker.pool.total
         for dispatcher in self.routers.values():
             assert not any(peer.leases or peer.leased_tokens for peer in dispatcher.fleet.peers)
+            for control in dispatcher.fleet.controls:
+                assert all(peer.acknowledged == control.number for peer in dispatcher.fleet.peers)
         return self.counts
 
 
