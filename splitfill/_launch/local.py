@@ -8,22 +8,27 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from splitfill._addresses import join_address
 from splitfill._launch.child import Child
+from splitfill._launch.versions import Member, VersionKeeper
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
 
 LOG_FORMAT = "%(asctime)s %(levelname)s {role}: %(message)s"
 _POLL_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
+# A process that freezes this often before the server has first come up ends the start.
+MOST_FREEZES_AT_START = 3
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
     """Processes that live and die together."""
 
@@ -36,6 +41,18 @@ class Unit:
     @property
     def ready(self) -> bool:
         return bool(self.children) and all(child.ready for child in self.children)
+
+    @property
+    def label(self) -> str:
+        return f"{self.module} at {self.assignments[0].address}"
+
+    @property
+    def version(self) -> dict[str, str]:
+        return self.children[0].version if self.children else {}
+
+    def restart(self, delay_s: float = 0.0) -> None:
+        self.kill()
+        self.start_at_s = time.monotonic() + delay_s
 
     def fault(self) -> str | None:
         faults = [child.fault() for child in self.children]
@@ -76,11 +93,7 @@ class LocalCluster:
         try:
             self._settle_settings()
             self._units = self._lay_out()
-            while not all(unit.ready for unit in self._units):
-                for unit in self._units:
-                    if fault := self._tend(unit):
-                        raise StartupError(fault)
-                time.sleep(_POLL_S)
+            self._wait_until_ready()
         except BaseException:
             self._kill()
             raise
@@ -158,6 +171,17 @@ class LocalCluster:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.settings.host, self.settings.host)
         return join_address(host, port)
 
+    def _wait_until_ready(self) -> None:
+        freezes: Counter[Unit] = Counter()
+        while not all(unit.ready for unit in self._units):
+            for unit in self._units:
+                if fault := self._tend(unit):
+                    freezes[unit] += 1
+                    if freezes[unit] >= MOST_FREEZES_AT_START or not any(child.frozen for child in unit.children):
+                        raise StartupError(fault)
+                    self._restart(unit, fault)
+            time.sleep(_POLL_S)
+
     def _tend(self, unit: Unit) -> str | None:
         if not unit.children and time.monotonic() >= unit.start_at_s:
             for assignment in unit.assignments:
@@ -167,15 +191,23 @@ class LocalCluster:
     def _tend_workers(self) -> None:
         """For a launcher whose workers are not among its units."""
 
+    def _members(self) -> Sequence[Member]:
+        return self._units
+
     def _supervise(self) -> None:
+        versions = VersionKeeper()
         while not self._stopping.wait(_POLL_S):
             self._tend_workers()
-            for unit in self._units:
-                if fault := self._tend(unit):
-                    unit.backoff_s = next_backoff_s(unit.backoff_s, unit.ready)
-                    logger.warning("%s Restarting in %.0f s.", fault, unit.backoff_s)
-                    unit.kill()
-                    unit.start_at_s = time.monotonic() + unit.backoff_s
+            faults = {unit: self._tend(unit) for unit in self._units}
+            versions.reconcile(self._members())  # first, since a router that read newer files exits over the mismatch
+            for unit, fault in faults.items():
+                if fault and unit.children:
+                    self._restart(unit, fault)
+
+    def _restart(self, unit: Unit, fault: str) -> None:
+        unit.backoff_s = next_backoff_s(unit.backoff_s, unit.ready)
+        logger.warning("%s Restarting in %.0f s.", fault, unit.backoff_s)
+        unit.restart(unit.backoff_s)
 
     def _kill(self) -> None:
         for unit in self._units:

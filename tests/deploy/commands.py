@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.clusters import Handle
 
 COMMAND = [sys.executable, "-m", "splitfill"]
 ROOT = Path(__file__).parents[2]
@@ -29,6 +32,16 @@ def running(command, variables, **streams):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def served(model, *flags):
+    """`splitfill serve` on the CPU. Gives a handle on the cluster, and the launcher's process."""
+    command = [*COMMAND, "serve", model, "--port=0", "--grpc-port=0", "--device=cpu", *flags]
+    with running(command, {}, stdout=subprocess.PIPE, text=True) as launcher:
+        url, address = re.search(r"at (\S+) and gRPC (\S+)", launcher.stdout.readline()).groups()
+        with contextlib.closing(Handle(model, address, url)) as cluster:
+            yield cluster, psutil.Process(launcher.pid)
 
 
 def is_healthy(address, service=""):

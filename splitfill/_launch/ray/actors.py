@@ -16,6 +16,8 @@ class State(NamedTuple):
     fault: str | None
     # The service's own account of why it cannot start.
     error: str | None
+    frozen: bool
+    version: dict[str, str]
 
 
 class ProcessActor:
@@ -35,8 +37,9 @@ class ProcessActor:
         self._child = Child(module, assignment)
 
     def state(self) -> State:
-        fault = self._child.fault()
-        return State(self._child.ready, fault, self._child.error)
+        child = self._child
+        fault = child.fault()
+        return State(child.ready, fault, child.error, child.frozen, child.version)
 
     def drain(self) -> None:
         self._child.process.terminate()

@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +16,7 @@ from splitfill._addresses import join_address
 from splitfill._launch.child import SILENCE_LIMIT_S
 from splitfill._launch.local import LocalCluster, Unit
 from splitfill._launch.ray.connection import LOCAL, connected
+from splitfill._launch.versions import Member
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, RaySettings, Settings
 
@@ -92,6 +94,9 @@ class RayCluster(LocalCluster):
             for _ in range(count - len(serving)):
                 self._add(role)
             self._list(role, "\n".join(sorted(gang.address for gang in serving[:count] if gang.address)))
+
+    def _members(self) -> Sequence[Member]:
+        return [*self._units, *(gang for gang in self._gangs if not gang.retiring.is_set())]
 
     def _hear_counts(self) -> None:
         import ray
