@@ -6,7 +6,7 @@ every message that the writer made, in order.
 
 from collections.abc import Container
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,25 @@ _EMPTY: dict[str, Any] = {
 }
 
 
+class OutgoingJob(NamedTuple):
+    """A job without the tables that its stream already has. Its size is known before the work of encoding it."""
+
+    job: Job
+    table_keys: dict[str, int]
+    dropped_tables: list[int]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.job.size_bytes + 40 * len(self.table_keys) + 8 * len(self.dropped_tables)
+
+    def encode(self) -> pb.Job:
+        message = wire.write_job(self.job)
+        if self.table_keys or self.dropped_tables:
+            message.table_keys.update(self.table_keys)
+            message.dropped_tables.extend(self.dropped_tables)
+        return message
+
+
 class JobWriter:
     """Call `retain` regularly, or both ends keep every table for as long as the stream lives."""
 
@@ -37,20 +56,19 @@ class JobWriter:
         self._dropped: list[int] = []
 
     def write(self, job: Job) -> pb.Job:
+        return self.prepare(job).encode()
+
+    def prepare(self, job: Job) -> OutgoingJob:
         keys = {}
         for name, table in _large_tables(job).items():
             keys[name] = id(table)
             if id(table) in self._sent:
                 job = _with_table(job, name, _EMPTY[name])
             self._sent[id(table)] = table
-        message = wire.write_job(job)
         if keys:
-            message.table_keys.update(keys)
             self._keys_of[job.lease] = self._latest_keys = list(keys.values())
-        if self._dropped:
-            message.dropped_tables.extend(self._dropped)
-            self._dropped = []
-        return message
+        dropped, self._dropped = self._dropped, []
+        return OutgoingJob(job, keys, dropped)
 
     def retain(self, leases: Container[Lease]) -> None:
         """Drops the tables that none of these leases uses. The latest stay, since more of that request may follow."""

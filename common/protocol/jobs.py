@@ -85,6 +85,14 @@ class Job:
         return self.arrival_s, self.lease
 
     @property
+    def size_bytes(self) -> int:
+        """The most that it takes on the wire, with all its tables, shared or not."""
+        arrays = self.tokens.nbytes + self.prompt_scoring.named_ids.nbytes + self.output_scoring.named_ids.nbytes
+        ids = len(self.choices) + len(self.sampling.stop_ids) + len(self.sampling.logit_bias)
+        text = len(self.lease.request) + len(self.destination) + len(self.cache_salt.encode())
+        return 256 + arrays + 5 * ids + 8 * len(self.sampling.logit_bias) + text
+
+    @property
     def longest(self) -> int:
         """The length of a choice that runs to its limit."""
         return self.prompt_length + self.sampling.max_tokens

@@ -96,6 +96,10 @@ class Cancel(NamedTuple):
     # None: the whole lease.
     choice: int | None = None
 
+    @property
+    def size_bytes(self) -> int:
+        return _HEADER_BYTES + len(self.lease.request)
+
 
 class Action(IntEnum):
     """What a control asks for. Doing one twice must be harmless, and a later one must make up for an earlier."""

@@ -100,7 +100,7 @@ class Dispatcher:
         peer.send, peer.load, peer.problem = send, Load(), self.fleet.refusal(identity)
         if peer.problem is None:
             peer.identity = identity
-            self._queues.set_pool_sizes(each.identity.kv_tokens for each in self.fleet.peers)
+            self._queues.set_pool_sizes(each.identity.kv_tokens for each in self.fleet.peers if each.identity.kv_tokens)
         for control in self.fleet.controls:
             peer.tell(control)
 

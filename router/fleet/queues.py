@@ -29,6 +29,8 @@ class Queue:
     heap: list[tuple[float, Lease]] = field(default_factory=list)
     # The last time at which a worker could run these jobs, busy or not.
     served_s: float = -math.inf
+    # No job in it needs a larger pool.
+    most_tokens: int = 0
 
     def oldest(self) -> tuple[float, Lease]:
         while self.heap[0][1] not in self.waiting:
@@ -47,11 +49,11 @@ class Queues:
         return list(self._queues.values())
 
     def add(self, job: Job, needs: Needs, since_s: float) -> None:
-        # Jobs that are too large for the same pools belong together.
-        sizes, decode_tokens = self._pool_sizes, job.longest if needs.decode else 0
-        key = needs, bisect.bisect_left(sizes, job.rows), bisect.bisect_left(sizes, decode_tokens)
+        decode_tokens = job.longest if needs.decode else 0
+        key = needs, self._largest_too_small(job.rows), self._largest_too_small(decode_tokens)
         queue = self._queues.get(key) or self._queues.setdefault(key, Queue(needs))
         self._keys[job.lease], queue.waiting[job.lease] = key, (job, since_s)
+        queue.most_tokens = max(queue.most_tokens, job.rows, decode_tokens)
         heapq.heappush(queue.heap, job.age_order)
 
     def discard(self, lease: Lease) -> None:
@@ -61,10 +63,12 @@ class Queues:
                 del self._queues[key]
 
     def set_pool_sizes(self, pool_tokens: Iterable[int]) -> None:
-        """Regroups the jobs if one of these sizes is new. Each keeps the time that it has waited for a worker."""
-        if (sizes := set(pool_tokens)).issubset(self._pool_sizes):
+        """Regroups the jobs if a new size is too small for some. Each keeps the time that it has waited."""
+        known, self._pool_sizes = set(self._pool_sizes), sorted(set(pool_tokens))
+        smallest_new = min(set(self._pool_sizes) - known, default=math.inf)
+        if all(queue.most_tokens <= smallest_new for queue in self._queues.values()):
             return
-        queues, self._queues, self._pool_sizes = self.all(), {}, sorted(sizes)
+        queues, self._queues = self.all(), {}
         jobs = [(job, each.needs, max(at_s, each.served_s)) for each in queues for job, at_s in each.waiting.values()]
         for job, needs, since_s in sorted(jobs, key=lambda entry: entry[2]):
             self.add(job, needs, since_s)
@@ -77,3 +81,8 @@ class Queues:
             if queue.served_s < cutoff_s
             for job, _ in takewhile(lambda entry: entry[1] < cutoff_s, queue.waiting.values())
         ]
+
+    def _largest_too_small(self, tokens: int) -> int:
+        """The size of the largest pool that cannot hold this many tokens, or 0."""
+        count = bisect.bisect_left(self._pool_sizes, tokens)
+        return self._pool_sizes[count - 1] if count else 0

@@ -8,9 +8,9 @@ import grpc
 
 from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.protocol import wire
-from common.protocol.job_codec import JobWriter
+from common.protocol.job_codec import JobWriter, OutgoingJob
 from common.protocol.jobs import Job
-from common.protocol.messages import Cancel, ProtocolError
+from common.protocol.messages import Cancel, Control, ProtocolError
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Command, Peer
 from splitfill._internal import cluster_pb2 as pb
@@ -19,24 +19,24 @@ from splitfill._internal.cluster_pb2_grpc import WorkerStub
 _RETRY_S = 0.1
 # The sender pauses this long for each command that it has just sent, so a flood of small jobs travels in batches.
 _PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
-_Encoded = pb.Job | pb.Cancel | pb.Control
+_Item = OutgoingJob | Cancel | Control
 
 logger = logging.getLogger(__name__)
 
 
 class Link:
-    """One stream's state, without the socket. Commands are encoded as they are queued, so their sizes are exact."""
+    """One stream's state, without the socket."""
 
-    def __init__(self, peer: Peer, dispatcher: Dispatcher, outbox: Outbox[_Encoded]) -> None:
+    def __init__(self, peer: Peer, dispatcher: Dispatcher, outbox: Outbox[_Item]) -> None:
         self.outbox, self._peer, self._dispatcher = outbox, peer, dispatcher
         self._jobs = JobWriter()
 
-    def write_commands(self, batch: list[_Encoded]) -> pb.Commands:
+    def write_commands(self, batch: list[_Item]) -> pb.Commands:
         self._jobs.retain(self._peer.leases)
         return pb.Commands(
-            jobs=[each for each in batch if isinstance(each, pb.Job)],
-            cancels=[each for each in batch if isinstance(each, pb.Cancel)],
-            controls=[each for each in batch if isinstance(each, pb.Control)],
+            jobs=[each.encode() for each in batch if isinstance(each, OutgoingJob)],
+            cancels=[wire.write_cancel(each) for each in batch if isinstance(each, Cancel)],
+            controls=[wire.write_control(each) for each in batch if isinstance(each, Control)],
         )
 
     def hear(self, report: pb.Report) -> None:
@@ -54,14 +54,8 @@ class Link:
         dispatcher.place()
 
     def _queue(self, command: Command) -> None:
-        message: _Encoded
-        if isinstance(command, Job):
-            message = self._jobs.write(command)
-        elif isinstance(command, Cancel):
-            message = wire.write_cancel(command)
-        else:
-            message = wire.write_control(command)
-        self.outbox.put(message, message.ByteSize())
+        item = self._jobs.prepare(command) if isinstance(command, Job) else command
+        self.outbox.put(item, item.size_bytes)
 
 
 async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:

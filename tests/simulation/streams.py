@@ -27,7 +27,9 @@ class Stream:
         return [*actions, self.deliver_commands] if self.link.outbox.unsent_bytes else actions
 
     def deliver_commands(self):
-        commands = self.link.write_commands(self.link.outbox.take_nowait())
+        batch = self.link.outbox.take_nowait()
+        commands = self.link.write_commands(batch)
+        assert commands.ByteSize() <= sum(item.size_bytes for item in batch), "a message is larger than was counted"
         self.owes_flush &= not commands.controls
         assert not (commands.jobs and self.owes_flush), "a worker served before it had flushed"
         self.world.counts["dropped tables"] += sum(len(job.dropped_tables) for job in commands.jobs)

@@ -78,6 +78,13 @@ def test_a_table_that_never_came_is_an_error():
         JobReader().read(writer.write(sibling(job, 1)))
 
 
+def test_a_job_counts_at_least_its_size_on_the_wire_and_a_shared_table_only_once():
+    writer, job = JobWriter(), replace(request(2**28), choices=tuple(range(128)), cache_salt="é" * 1024)
+    for index, least_bytes in enumerate([25_000, 2000]):
+        outgoing = writer.prepare(sibling(job, index))
+        assert least_bytes < outgoing.encode().ByteSize() <= outgoing.size_bytes < least_bytes + 5000
+
+
 def test_results_count_at_least_their_size_on_the_wire():
     lease, columns = Lease("r" * 37, 2**20), Columns(True, True, True, 1024, 4096)
     event = Event(lease, Outcome.FAILED, 127, "é" * 5000, 2**24, 2**40)
