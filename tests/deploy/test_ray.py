@@ -3,18 +3,21 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
-from splitfill import InvalidRequestError, Sampling
+from splitfill import InvalidRequestError, Sampling, ScoreOptions
 from splitfill._launch.ray.connection import offline_variables
 from tests.deploy import manifests
 from tests.deploy.commands import COMMAND, ROOT, alive
 from tests.support import oracle
+from tests.support.checkpoints import write_checkpoint
 from tests.support.clusters import Handle, Services, wait_until
 from tests.support.streams import SeededRequest, assert_same, joined
 
@@ -140,6 +143,27 @@ def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny,
         wait_until(lambda: not cluster.workers("decode") and not alive(decode))
         with pytest.raises(InvalidRequestError, match="no decode worker"):
             cluster.client.generate([1, 2], Sampling(max_tokens=5))
+
+
+@pytest.mark.deploy
+def test_workers_on_ray_outlive_a_pause_and_come_to_one_version(tiny, tmp_path):
+    model = str(shutil.copytree(tiny("llama"), tmp_path / "served"))
+    retrained = write_checkpoint(tmp_path / "retrained", "llama", seed=1)
+    with serving(model, "--ray") as (launcher, cluster):
+        everyone = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(recursive=True)]
+        for process in everyone:
+            process.suspend()
+        time.sleep(12)
+        for process in everyone:
+            process.resume()
+            time.sleep(0.1)
+        time.sleep(2)
+        assert cluster.status()["ready"] and cluster.status()["worker_losses"] == 0
+
+        os.replace(shutil.copy(f"{retrained}/model.safetensors", tmp_path), f"{model}/model.safetensors")
+        os.kill(cluster.workers("decode")[0]["pids"][0], signal.SIGKILL)
+        scored = cluster.client.generate([3, 4, 5], Sampling(max_tokens=4), output_scores=ScoreOptions())
+        oracle.assert_generation_matches(scored, retrained)
 
 
 @pytest.mark.deploy
