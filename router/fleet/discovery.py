@@ -21,11 +21,11 @@ _Role = Literal["prefill", "decode"]
 
 @dataclass
 class _Source:
-    """While it gives no answer, a stand-in keeps its role's requests waiting, and /status says why."""
+    """An address, DNS name or file. While its lookup fails, a placeholder peer makes requests wait, and says why."""
 
     stand_in: Peer
     answered: bool = False
-    # Its last answer.
+    # From the last lookup that succeeded.
     addresses: list[str] = field(default_factory=list)
 
 

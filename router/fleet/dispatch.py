@@ -21,7 +21,7 @@ WORKER_WAIT_S = 180.0
 class _Tracked:
     request: Request
     attempts: dict[Lease, "_Attempt"] = field(default_factory=dict)
-    # Of the workers that it last ran on. Once it has results, it stays with those weights.
+    # The fingerprint of the workers that it last ran on. Once it has results, it stays with those weights.
     fingerprint: Fingerprint | None = None
 
 
@@ -258,7 +258,7 @@ class Dispatcher:
             attempt.choices -= tracked.request.finish_reasons.keys()
         complete = not attempt.choices and tracked.request.prompt.complete
         attempt.filled |= complete
-        if attempt.prefill and attempt.filled and attempt.admitted:  # usage needs what ADMITTED says
+        if attempt.prefill and attempt.filled and attempt.admitted:  # usage needs ADMITTED's cached_tokens
             attempt.prefill.forget(lease)
             attempt.prefill = None
         if complete and not attempt.prefill:

@@ -26,7 +26,7 @@ class Peer:
     address: str
     # None unless the worker is attached.
     send: Callable[[Command], None] | None = None
-    # The last that it presented, kept while it is away.
+    # From its latest stream, and kept while it is detached.
     identity: Identity = field(default_factory=lambda: Identity({}, 0, 0))
     load: Load = field(default_factory=Load)
     # Why it cannot be used.

@@ -34,7 +34,7 @@ _DEFAULT_ENVIRONMENT = {
     # Reuse freed activations: faulting fresh pages in costs more than the arithmetic on them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_TOP_PAD_": str(64 << 20),  # a thread's second heap ignores that threshold
+    "MALLOC_TOP_PAD_": str(64 << 20),  # glibc frees a thread's extra heaps whatever that threshold
 }
 
 

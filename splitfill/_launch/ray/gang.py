@@ -37,7 +37,7 @@ class Gang(threading.Thread):
         super().__init__(name=f"splitfill-{role}", daemon=True)
         self.role, self._settings, self._bundle, self._variables = role, settings, bundle, variables
         self._size = settings.cp if role == "prefill" else 1
-        # The last that it had.
+        # Kept while the worker restarts, until it has a new one.
         self.address: str | None = None
         self.ready = False
         # Why its first start failed.
