@@ -45,7 +45,7 @@ def settled_splitfill(model: str, results: Results | None = None, **flags: objec
         server = OpenAiServer(cluster.http_url, [child.pid for child in psutil.Process().children()])
         server.score([[1, 2]], top_k=1)
         first_answer_s, new_prompt = time.perf_counter() - start, prompt_source(12)
-        prefill = httpx.get(f"{cluster.http_url}/status").json()["workers"][0]
+        prefill = httpx.get(f"{cluster.http_url}/status", trust_env=False).json()["workers"][0]
         if results is not None:
             results["start to first answer: s"]["splitfill"].append(first_answer_s)
             results["long: KV MiB"]["splitfill"].append(LONG_TOKENS * prefill["kv_bytes_per_token"] / 2**20)

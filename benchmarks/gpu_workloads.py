@@ -138,7 +138,7 @@ def _token_times(address: str, batch: list[list[int]], new_tokens: int) -> list[
     """When each prompt's tokens arrived. One stream carries them all, so the client keeps up."""
     sampling = Sampling(max_tokens=new_tokens, temperature=0, ignore_eos=True)
     times: list[list[float]] = [[] for _ in batch]
-    with grpc.insecure_channel(address) as channel:
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         request = generate_request(batch, sampling, return_text=False)
         for reply in InferenceStub(channel).Generate(request, timeout=_CALL_LIMIT_S):
             now = time.perf_counter()

@@ -8,6 +8,7 @@ import numpy as np
 
 from common.cache.pages import PageCopy
 from common.protocol import wire
+from common.protocol.job_codec import JobReader, JobWriter
 from common.protocol.jobs import Job, Lease
 from common.protocol.messages import KvFrame
 from common.protocol.records import Tokens
@@ -53,6 +54,7 @@ class PlanCodec:
     def __init__(self) -> None:
         # The writer's: the first position of each log that the readers may lack.
         self._sent: dict[ChoiceId, int] = {}
+        self._writer, self._reader = JobWriter(), JobReader()
         # A reader's.
         self._choices: dict[ChoiceId, tuple[Job, Tokens]] = {}
 
@@ -62,7 +64,7 @@ class PlanCodec:
         new = {
             each.job.lease: each.job for each in plan.continuations if (each.job.lease, each.choice) not in self._sent
         }
-        message = pb.DecodePlan(jobs=map(wire.write_job, new.values()), ended=map(_write_choice, plan.ended))
+        message = pb.DecodePlan(jobs=map(self._writer.write, new.values()), ended=map(_write_choice, plan.ended))
         for job, choice, positions, log, pages, copies, rank in plan.continuations:
             message.continuations.add(
                 choice=_write_choice((job.lease, choice)),
@@ -74,6 +76,7 @@ class PlanCodec:
                 rank=rank,
             )
             self._sent[job.lease, choice] = positions.stop - 1  # the last may have been PENDING
+        self._writer.retain({lease for lease, _ in self._sent})
         return message.SerializeToString()
 
     def read(self, data: bytes) -> Plan:
@@ -81,7 +84,7 @@ class PlanCodec:
         plan = Plan(ended=list(map(_read_choice, message.ended)))
         for ended in plan.ended:
             del self._choices[ended]
-        new = {job.lease: job for job in map(wire.read_job, message.jobs)}
+        new = {job.lease: job for job in map(self._reader.read, message.jobs)}
         for each in message.continuations:
             lease, choice = key = _read_choice(each.choice)
             if key not in self._choices:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from common.cache.pages import PageCopy
 from common.protocol import wire
+from common.protocol.job_codec import JobReader, JobWriter
 from common.protocol.jobs import Job, Lease
 from splitfill._internal import group_pb2 as pb
 
@@ -32,20 +33,22 @@ class PlanCodec:
 
     def __init__(self) -> None:
         self._jobs: dict[Lease, Job] = {}
+        self._writer, self._reader = JobWriter(), JobReader()
 
     def write(self, plan: Plan) -> bytes:
         message = pb.PrefillPlan(copies=[pb.PageCopy(**copy._asdict()) for copy in plan.copies])
         for job, start, stop, pages, cached in plan.chunks:
             if job.lease not in self._jobs:
                 self._jobs[job.lease] = job
-                message.jobs.append(wire.write_job(job))
+                message.jobs.append(self._writer.write(job))
             message.chunks.add(lease=wire.write_lease(job.lease), start=start, stop=stop, pages=pages, cached=cached)
         self._remember(plan)
+        self._writer.retain(self._jobs)
         return message.SerializeToString()
 
     def read(self, data: bytes) -> Plan:
         message = pb.PrefillPlan.FromString(data)
-        self._jobs |= {job.lease: job for job in map(wire.read_job, message.jobs)}
+        self._jobs |= {job.lease: job for job in map(self._reader.read, message.jobs)}
         plan = Plan(copies=[PageCopy(copy.source, copy.target) for copy in message.copies])
         for chunk in message.chunks:
             job = self._jobs[wire.read_lease(chunk.lease)]

@@ -76,7 +76,7 @@ class _Link:
             self.outbox.put(item, 64 if isinstance(item.data, Staged) else item.data.nbytes + 64)
         else:
             for piece in item.pieces():
-                self.outbox.put(piece, piece.records.nbytes + 64)
+                self.outbox.put(piece, piece.size_bytes)
 
     def unconfirmed(self) -> list[Fragment | KvFrame]:
         return [item for items in (*self._unreceipted, self.outbox.unsent()) for item in items]

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream.
+    """Served by the leader of every worker. A router's leases end with its stream.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream.
+    """Served by the leader of every worker. A router's leases end with its stream.
     """
 
     def Attach(self, request_iterator, context):
@@ -69,7 +69,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream.
+    """Served by the leader of every worker. A router's leases end with its stream.
     """
 
     @staticmethod
@@ -164,81 +164,6 @@ class Intake:
             '/splitfill.internal.Intake/Deliver',
             splitfill_dot___internal_dot_cluster__pb2.Delivery.SerializeToString,
             splitfill_dot___internal_dot_cluster__pb2.Receipt.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-
-class GroupStub:
-    """Served by prefill leaders to their other ranks.
-    """
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Join = channel.stream_stream(
-                '/splitfill.internal.Group/Join',
-                request_serializer=splitfill_dot___internal_dot_cluster__pb2.RankReport.SerializeToString,
-                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.Order.FromString,
-                _registered_method=True)
-
-
-class GroupServicer:
-    """Served by prefill leaders to their other ranks.
-    """
-
-    def Join(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_GroupServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Join': grpc.stream_stream_rpc_method_handler(
-                    servicer.Join,
-                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.RankReport.FromString,
-                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.Order.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'splitfill.internal.Group', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('splitfill.internal.Group', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class Group:
-    """Served by prefill leaders to their other ranks.
-    """
-
-    @staticmethod
-    def Join(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/splitfill.internal.Group/Join',
-            splitfill_dot___internal_dot_cluster__pb2.RankReport.SerializeToString,
-            splitfill_dot___internal_dot_cluster__pb2.Order.FromString,
             options,
             channel_credentials,
             insecure,

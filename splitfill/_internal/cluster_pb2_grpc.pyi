@@ -29,7 +29,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerStub:
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream."""
+    """Served by the leader of every worker. A router's leases end with its stream."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,13 +39,13 @@ class WorkerStub:
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream."""
+    """Served by the leader of every worker. A router's leases end with its stream."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_cluster_pb2.Commands, _cluster_pb2.Report]  # type: ignore[assignment]
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
-    """Served by decode workers and by prefill leaders. A router's leases end with its stream."""
+    """Served by the leader of every worker. A router's leases end with its stream."""
 
     @_abc_1.abstractmethod
     def Attach(
@@ -83,31 +83,3 @@ class IntakeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Receipt], _abc.AsyncIterator[_cluster_pb2.Receipt]]: ...
 
 def add_IntakeServicer_to_server(servicer: IntakeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
-
-class GroupStub:
-    """Served by prefill leaders to their other ranks."""
-
-    @_typing.overload
-    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
-    @_typing.overload
-    def __new__(cls, channel: _aio.Channel) -> GroupAsyncStub: ...
-    Join: _grpc.StreamStreamMultiCallable[_cluster_pb2.RankReport, _cluster_pb2.Order]
-
-@_typing.type_check_only
-class GroupAsyncStub(GroupStub):
-    """Served by prefill leaders to their other ranks."""
-
-    def __init__(self, channel: _aio.Channel) -> None: ...
-    Join: _aio.StreamStreamMultiCallable[_cluster_pb2.RankReport, _cluster_pb2.Order]  # type: ignore[assignment]
-
-class GroupServicer(metaclass=_abc_1.ABCMeta):
-    """Served by prefill leaders to their other ranks."""
-
-    @_abc_1.abstractmethod
-    def Join(
-        self,
-        request_iterator: _MaybeAsyncIterator[_cluster_pb2.RankReport],
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Order], _abc.AsyncIterator[_cluster_pb2.Order]]: ...
-
-def add_GroupServicer_to_server(servicer: GroupServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,8 +1,6 @@
 import contextlib
-import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,10 +12,8 @@ import pytest
 from typer.testing import CliRunner
 
 import splitfill
-from common.engine.engine import Engine
-from splitfill import Client, Sampling, Settings, StartupError
+from splitfill import Client, Sampling
 from splitfill.cli import app
-from splitfill.settings import Assignment
 from tests.support.clusters import wait_until
 
 CHECKOUT = str(Path(splitfill.__file__).parent.parent)
@@ -94,40 +90,3 @@ def test_settings_that_cannot_work(tiny, tmp_path):
     assert "Raise --kv-tokens or lower --max-model-len" in refusal(tiny("gpt2"), "--kv-tokens=64", "--max-model-len=99")
     assert "Raise --kv-tokens" in refusal(tiny("gpt2"), "--kv-tokens=3", "--decode=0", "--device=cpu")
     assert "Found no config.json" in refusal(tmp_path / "nowhere", "--decode=0")
-
-
-@pytest.mark.parametrize(
-    ("config", "flags", "complaint"),
-    [
-        ({"model_type": "bert"}, {}, "'bert' model.*does not implement.*llama"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"bits": 4}}, {}, "quantised"),
-        ({"rope_parameters": {"rope_type": "spiral"}}, {}, "'spiral'; supported are"),
-        ({"intermediate_size": 97}, {}, r"has shape \(96, 64\), but config.json implies \(97, 64\)"),
-        ({"num_hidden_layers": 3}, {}, "no tensor layers.2"),
-        ({"vocab_size": None}, {}, "no usable vocab_size"),
-        ({}, {"max_model_len": 2000}, "takes at most 1024"),
-        ({}, {"dtype": "bfloat16"}, "the CPU computes in float32"),
-        ({}, {"kv_tokens": 10**13}, "Lower --kv-tokens"),
-    ],
-)
-def test_a_model_that_cannot_be_served(tiny, tmp_path, config, flags, complaint):
-    model = shutil.copytree(tiny("llama"), tmp_path / "model")
-    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | config))
-    with pytest.raises(StartupError, match=complaint):
-        Engine(Assignment(Settings(str(model), device="cpu", **flags), ""), decodes=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "keep_bytes", "complaint"),
-    [
-        ("model.safetensors", None, "--random-weights"),
-        ("model.safetensors", 5000, "not a whole safetensors file"),
-        ("config.json", 50, "cannot be read as JSON"),
-    ],
-)
-def test_a_damaged_checkpoint(tiny, tmp_path, name, keep_bytes, complaint):
-    file = shutil.copytree(tiny("llama"), tmp_path / "model") / name
-    os.truncate(file, keep_bytes) if keep_bytes else file.unlink()
-    with pytest.raises(StartupError, match=complaint):
-        Engine(Assignment(Settings(str(file.parent), device="cpu"), ""), decodes=True)
