@@ -19,33 +19,46 @@ INLINE float *partial_of(const problem *p, long block, long head) {
   return p->partial + (block * p->whole.heads + head) * (p->whole.dim + 2);
 }
 
+// Walks through slots in the order of memory, so that prefetches can be spread evenly among the arithmetic.
+typedef struct { const float *const *slot, *const *stop; long at, width; } cursor;
+
+INLINE void prefetch(cursor *c, long lines) {
+  for (; lines && c->slot < c->stop; lines--) {
+    __builtin_prefetch(*c->slot + c->at);
+    if ((c->at += 16) >= c->width) c->at = 0, c->slot++;
+  }
+}
+
 // Scores LANES keys for every head. A key is a lane, so that its sum needs no lanes added across.
-// Meanwhile it prefetches their values, and the keys that follow.
 INLINE void score_keys(const attention *a, const float *queries, const float *const *slots, float *scores) {
   const long width = a->kv_heads * a->dim, group = a->heads / a->kv_heads;
-  floats components[width];
+  const long turns = (width + PARTS_OF(a->heads, HEADS_AT_ONCE) * a->dim) / LANES;
+  cursor next = {slots + LANES, slots + 2 * LANES, 0, a->to_values + width};
+  const long lines = PARTS_OF(LANES * PARTS_OF(next.width, 16), turns);
+  floats components[width] __attribute__((aligned(64)));
   for (long from = 0; from < width; from += LANES) {
     floats square[LANES];
 #pragma GCC unroll 16
-    for (int key = 0; key < LANES; key++) {
-      square[key] = *(const floats *)(slots[key] + from);
-      if (from % 16 == 0) __builtin_prefetch(slots[LANES + key] + from);
-      if (from % 16 == 16 - LANES) __builtin_prefetch(slots[key] + a->to_values + from);
-    }
+    for (int key = 0; key < LANES; key++) square[key] = *(const floats *)(slots[key] + from);
+    prefetch(&next, lines);
     transpose(square);
 #pragma GCC unroll 16
     for (int i = 0; i < LANES; i++) components[from + i] = square[i];
   }
   for (long first = 0; first < a->heads; first += HEADS_AT_ONCE) {
     floats sums[HEADS_AT_ONCE] = {0};
-    long heads[HEADS_AT_ONCE];
-    for (int h = 0; h < HEADS_AT_ONCE; h++) heads[h] = MIN(first + h, a->heads - 1);
-    for (long i = 0; i < a->dim; i++)
-      for (int h = 0; h < HEADS_AT_ONCE; h++) {
-        const floats query = broadcast(queries[heads[h] * a->dim + i]);
-        sums[h] = vector_fma(query, components[heads[h] / group * a->dim + i], sums[h]);
-      }
-    for (int h = 0; h < HEADS_AT_ONCE; h++) *(floats *)(scores + heads[h] * KEY_BLOCK) = sums[h];
+    const floats *keys[HEADS_AT_ONCE];
+    const float *query[HEADS_AT_ONCE];
+    for (int h = 0; h < HEADS_AT_ONCE; h++) {
+      const unsigned head = MIN(first + h, a->heads - 1);
+      keys[h] = components + head / (unsigned)group * a->dim, query[h] = queries + head * a->dim;
+    }
+    for (long from = 0; from < a->dim; from += LANES) {
+      prefetch(&next, lines);
+      for (long i = from; i < from + LANES; i++)
+        for (int h = 0; h < HEADS_AT_ONCE; h++) sums[h] = vector_fma(broadcast(query[h][i]), keys[h][i], sums[h]);
+    }
+    for (int h = 0; h < MIN(HEADS_AT_ONCE, a->heads - first); h++) *(floats *)(scores + (first + h) * KEY_BLOCK) = sums[h];
   }
 }
 

@@ -18,7 +18,8 @@ enum { LOCALITY = 0, STREAMS = 1 };
 enum { LOCALITY = 2, STREAMS = 4 };
 #endif
 
-// A call, since copies of it in every kind of block would take a minute to compile.
+// For biases and the last columns. A call, since copies of it in every kind of block would
+// take a minute to compile.
 static __attribute__((noinline)) void store(const product *p, long row, long column, const floats *sums, long rows,
                                             long vectors) {
   for (long r = 0; r < rows; r++)
@@ -54,11 +55,14 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
             sums[r][v] = vector_fma(wide[v], broadcast(x[r * inputs + input_at(half, k, format)]), sums[r][v]);
       }
   floats finished[MOST_ROWS * MOST_VECTORS];
+  const int plain = !p->bias && column + vectors * LANES <= p->outputs;
+  float *to = plain ? p->out + row * p->outputs + column : (float *)finished;
+  const long stride = plain ? p->outputs : vectors * LANES;
 #pragma GCC unroll 9
   for (int r = 0; r < rows; r++)
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) finished[r * vectors + v] = sums[r][v];
-  store(p, row, column, finished, rows, vectors);
+    for (int v = 0; v < vectors; v++) *(floats *)(to + r * stride + v * LANES) = sums[r][v];
+  if (!plain) store(p, row, column, finished, rows, vectors);
 }
 
 // All rows fit one block, so the weights come at an even pace. They are all that it waits for.
