@@ -3,10 +3,12 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from common.engine.transfer.staging import StagingBuffer
 from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
+from common.net.timeouts import AwakeTimeout
 from common.protocol import wire
 from common.protocol.messages import Event, Fragment, KvFrame, Outcome, Staged
 from prefill_worker.kv_export import frames_of
@@ -60,6 +62,11 @@ class Shipper:
             link.end()
             del self._links[key]
             self._on_change()
+        if staged := _staged(link.unconfirmed()):
+            with suppress(TimeoutError):
+                async with AwakeTimeout(QUARANTINE_S):
+                    await asyncio.Future()
+            _release(staged)
 
 
 class _Link:
@@ -104,7 +111,6 @@ class _Link:
     def end(self) -> None:
         if self._offered:  # whoever listens there next may be able to map it
             self._offered.refused_by.discard(self._destination)
-        asyncio.get_running_loop().call_later(QUARANTINE_S, _release, _staged(self.unconfirmed()))
 
     async def _peer_maps(self, stream: Any, buffer: StagingBuffer) -> bool:
         if not self._offered:

@@ -16,7 +16,7 @@ class MatrixModule(Loadable):
 
     def __init__(self, ops: Operators, *shape: int, wide: bool = False) -> None:
         super().__init__()
-        self._gemm, self._shape, self._wide = ops.gemm, shape, wide
+        self._gemm, self._shape, self.wide = ops.gemm, shape, wide
         self.outputs, self.inputs = shape[-2:]
         self.weight = parameter(*shape)
 
@@ -29,7 +29,7 @@ class MatrixModule(Loadable):
 
     def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
         dtype = reduce(torch.promote_types, {stored[each.name] for each in self.sources(path) if len(each.shape) > 1})
-        self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self._wide), requires_grad=False)
+        self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self.wide), requires_grad=False)
         super().allocate(path, device, stored)
 
     def _write(self, first: int, values: Tensor) -> None:

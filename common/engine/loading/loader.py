@@ -23,6 +23,11 @@ def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> 
             f"{checkpoint.name} has attention heads of size {model.largest_head_dim}, but the GPU's kernels take at "
             f"most {limit}. Use --device cpu."
         )
+    if settings.same_bits and backend.device.is_card and model.has_wide_products:
+        raise StartupError(
+            f"--same-bits cannot be kept for {checkpoint.name} on a GPU: it has float32 products, such as those that "
+            "choose experts, whose rounding depends on the batch. Leave it out, or use --device cpu."
+        )
     try:
         if settings.random_weights:
             return _draw_weights(model, backend.device.torch)

@@ -84,6 +84,10 @@ class Model(Module):
     def largest_head_dim(self) -> int:
         return int(max(self._declared("head_dim")))
 
+    @property
+    def has_wide_products(self) -> bool:
+        return any(self._declared("wide"))
+
     def _declared(self, attribute: str) -> list[Any]:
         return [getattr(module, attribute) for module in self.modules() if hasattr(module, attribute)]
 

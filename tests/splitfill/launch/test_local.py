@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import splitfill
 from splitfill import Client, Sampling
 from splitfill.cli import app
-from tests.support.clusters import wait_until
+from tests.support.clusters import processes, wait_until
 
 CHECKOUT = str(Path(splitfill.__file__).parent.parent)
 
@@ -69,6 +69,17 @@ def test_sigterm_lets_a_stream_finish(tiny, tmp_path):
         launcher.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.output_tokens == 1000
     assert launcher.returncode == 0
+
+
+def test_the_router_reads_configs_through_transformers_without_torch(tiny):
+    with processes(tiny("gpt2"), decode=0) as cluster:
+        worker = psutil.Process(cluster.workers("prefill")[0]["pids"][0])
+        port = cluster.http_url.rpartition(":")[2]
+        (router,) = [
+            each for each in worker.parent().children() if "router" in each.cmdline() and port in each.cmdline()[-1]
+        ]
+        loads_torch = [any("libtorch" in each.path for each in own.memory_maps()) for own in (worker, router)]
+    assert loads_torch == [True, False]
 
 
 def refusal(*arguments):

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common.checkpoint import Checkpoint
+from common.engine.backends.device import Device
 from common.engine.loading import loader
 from common.engine.models import family_of
 from common.engine.models.base import Model
@@ -154,6 +155,12 @@ def test_a_model_that_cannot_be_served(tiny, tmp_path, family, config, flags, co
     for parts in (prefill_parts, decode_parts):
         with pytest.raises(StartupError, match=complaint):
             parts(model, **flags)
+
+
+def test_same_bits_is_refused_for_experts_on_a_card(tiny):
+    settings = Settings(tiny("qwen3-moe"), same_bits=True)
+    with pytest.raises(StartupError, match="--same-bits cannot be kept"):
+        loader.load_model(Checkpoint(settings), REFERENCE._replace(device=Device("cuda")), settings)
 
 
 @pytest.mark.parametrize(

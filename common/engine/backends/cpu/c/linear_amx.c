@@ -1,7 +1,7 @@
 // Matrix products on Intel's tile unit.
 #include "matrix.h"
 
-#if defined(__AMX_BF16__) && defined(__linux__) && LANES == 16
+#if defined(__AMX_BF16__) && defined(__AVX512F__) && defined(__linux__) && LANES == 16
 #include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
