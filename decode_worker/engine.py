@@ -8,7 +8,6 @@ from common.engine import memory
 from common.engine.backends.backend import Backend
 from common.engine.backends.choice import open_backend
 from common.engine.engine import Engine
-from common.engine.graphs import Graphs
 from common.engine.loading.loader import load_model
 from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.pool import KvPool
@@ -56,9 +55,7 @@ def open_decode(assignment: Assignment) -> DecodeParts:
         engine = Engine(backend, model, pool)
         strategy = DiffusionDecoding(engine, Denoiser(engine, model, checkpoint.denoising))
     else:
-        engine = Engine(
-            backend, model, pool, Graphs(model, pool, backend, longest) if backend.device.graph_rows else None
-        )
+        engine = Engine(backend, model, pool, graph_tokens=longest)
         strategy = PlainDecoding(engine)
     identity = engine.identity(checkpoint, settings, -(-tokens[WHOLE] // page_slots), page_slots)
     return DecodeParts(engine, strategy, identity, ModelTraits(layout, model.prefill_tokens, canvas), pages)

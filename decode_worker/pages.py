@@ -27,7 +27,8 @@ class DecodePages:
 
     @property
     def used(self) -> int:
-        return self._pools[WHOLE].used
+        """As full as the fullest pool, in pages of the WHOLE one."""
+        return max(-(-pool.used * self._pools[WHOLE].total // pool.total) for pool in self._pools.values())
 
     @property
     def steps_in_flight(self) -> int:

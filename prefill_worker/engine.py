@@ -10,7 +10,6 @@ from common.engine import memory
 from common.engine.backends.backend import Backend, Limits
 from common.engine.backends.choice import open_backend, uses_card
 from common.engine.engine import Engine
-from common.engine.graphs import Graphs
 from common.engine.loading.loader import load_model
 from common.engine.models.base import Model
 from common.engine.pool import KvPool
@@ -58,11 +57,10 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     page_slots = backend.limits.page_slots
     memory.check_pool(settings, slots * ranks, page_slots, slots * slot_bytes, spare)
     pages = -(-slots // page_slots)
-    replays = bool(backend.device.graph_rows) and backend.limits.prefill_graphs and ranks == 1  # a graph cannot gather
+    replays = backend.limits.prefill_graphs and ranks == 1  # a graph cannot gather
     # A cached prefix can be continued from any position, so every layer keeps the whole context.
     pool = KvPool(layout, dict.fromkeys(layout.windows, pages + replays), page_slots, backend.device.torch)
-    graphs = Graphs(model, pool, backend, longest) if replays else None
-    engine = Engine(backend, model, pool, graphs, fused_head=not settings.same_bits)
+    engine = Engine(backend, model, pool, longest if replays else 0, fused_head=not settings.same_bits)
     return PrefillParts(engine, engine.identity(checkpoint, settings, pages, page_slots * ranks), limits, staging)
 
 

@@ -6,15 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common.checkpoint.config import max_model_len, positive, read_config
+from common.checkpoint.config import max_model_len, positive, read_config, without_incidentals
 from common.checkpoint.denoising import Schedule
 from common.checkpoint.files import Files
 from common.protocol.wire import PROTOCOL_VERSION
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
-
-# Keys of config.json that say nothing about the model's arithmetic.
-_INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype", "vision_config"}
 
 
 class Checkpoint:
@@ -69,8 +66,8 @@ class Checkpoint:
         """What a router and its workers must agree on. Workers add their weights and KV layout."""
         config = {
             f"config.{key}": json.dumps(value, sort_keys=True)
-            for key, value in self._saved.items()
-            if key not in _INCIDENTAL
+            for key, value in without_incidentals(self._saved).items()
+            if key != "vision_config"
         }
         if self.denoising:
             config |= {f"denoising.{name}": str(value) for name, value in self.denoising._asdict().items()}

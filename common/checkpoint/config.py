@@ -6,6 +6,13 @@ from typing import Any
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
+# Keys that say nothing about the model's arithmetic.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype"}
+
+
+def without_incidentals(saved: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in saved.items() if key not in _INCIDENTAL}
+
 
 def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
     """transformers' config of the whole checkpoint, and that of its language model."""
@@ -18,11 +25,11 @@ def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
             "Splitfill does not implement. docs/models.md lists the families."
         )
     try:
-        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(saved))
+        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(without_incidentals(saved)))
     except Exception as error:  # its checks raise errors of many kinds
         raise StartupError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
     text = whole.get_text_config()
-    text.tie_word_embeddings = getattr(whole, "tie_word_embeddings", False)  # a wrapper decides this
+    text.tie_word_embeddings = bool(getattr(whole, "tie_word_embeddings", False))  # a wrapper decides this
     return whole, text
 
 

@@ -20,11 +20,14 @@ from splitfill.settings import Settings
 
 class Engine:
     def __init__(
-        self, backend: Backend, model: Model, pool: KvPool, graphs: Graphs | None = None, fused_head: bool = False
+        self, backend: Backend, model: Model, pool: KvPool, graph_tokens: int = 0, fused_head: bool = False
     ) -> None:
-        self.backend, self.device, self.model, self.pool, self._graphs = backend, backend.device, model, pool, graphs
+        """With `graph_tokens`, small steps on contexts of up to that length run as graphs, if the device has any."""
+        self.backend, self.device, self.model, self.pool = backend, backend.device, model, pool
         # Grows with every layer and head tile that runs.
         self.progress = 0
+        has_graphs = graph_tokens and backend.device.graph_rows
+        self._graphs = Graphs(model, pool, backend, graph_tokens, self.advance) if has_graphs else None
         self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head)
 
     def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor, peers: Collectives | None = None) -> Tensor:
@@ -33,7 +36,6 @@ class Engine:
         A rank without rows runs the model too, since the others wait for it in every collective.
         """
         if self._graphs and self._graphs.takes(len(tokens)):
-            self.advance()
             return self._graphs.forward(sequences, tokens)
         return self.model(tokens, self.step(sequences, peers))
 

@@ -25,11 +25,12 @@ class _FixedStep(Step):
         pool: KvPool,
         positions: Tensor,
         slots: dict[int, Tensor],
+        advance: Callable[[], None],
         seen: dict[int, FixedVisibility],
         ops: AttentionOps,
         longest: int,
     ) -> None:
-        super().__init__(pool, positions, slots)
+        super().__init__(pool, positions, slots, advance)
         self._seen, self._ops, self._longest = seen, ops, longest
 
     def _plan(self, window: int) -> Attention:
@@ -43,7 +44,10 @@ class Graphs:
     """A step is padded to the next of the device's sizes. Padding writes to the pool's last page, so no sequence
     may be given that one."""
 
-    def __init__(self, model: Model, pool: KvPool, backend: Backend, max_model_len: int) -> None:
+    def __init__(
+        self, model: Model, pool: KvPool, backend: Backend, max_model_len: int, advance: Callable[[], None]
+    ) -> None:
+        self._advance = advance
         self._model, self._pool, self._backend, self._longest = model, pool, backend, max_model_len
         self._sizes, windows = backend.device.graph_rows, pool.layout.windows
         self._padding = SequenceRows(range(1), 1, (), 0, {window: [pool.pages[window] - 1] for window in windows})
@@ -64,6 +68,7 @@ class Graphs:
         size = self._sizes[bisect.bisect_left(self._sizes, rows)]
         self._upload([*sequences, *[self._padding] * (size - rows)])
         self._tokens[:rows].copy_(tokens)
+        self._advance()
         return self._replays[size]()[:rows]
 
     def _upload(self, sequences: Sequence[SequenceRows]) -> None:
@@ -88,5 +93,5 @@ class Graphs:
             seen[window] = FixedVisibility(first_keys, key_stops, starts, pages, pool.page_slots)
         ops = self._backend.ops.attention
         return self._backend.device.capture(
-            lambda: self._model(tokens, _FixedStep(pool, positions, slots, seen, ops, self._longest))
+            lambda: self._model(tokens, _FixedStep(pool, positions, slots, self._advance, seen, ops, self._longest))
         )

@@ -22,9 +22,9 @@ Mask = Callable[[Sequence[SequenceRows], int, int], Visibility]
 class Step(ABC):
     """A layer stores its rows, and then calls `attend` or `context` once, with or without rows."""
 
-    def __init__(self, pool: KvPool, positions: Tensor, slots: dict[int, Tensor]) -> None:
+    def __init__(self, pool: KvPool, positions: Tensor, slots: dict[int, Tensor], advance: Callable[[], None]) -> None:
         """`slots` are by window."""
-        self._pool, self.positions, self._slots = pool, positions, slots
+        self._pool, self.positions, self._slots, self._advance = pool, positions, slots, advance
         # By RoPE, so that layers that rotate alike compute their angles once.
         self.rotations: dict[object, Tensor] = {}
         self._attention: dict[int, Attention] = {}
@@ -36,6 +36,7 @@ class Step(ABC):
 
     def context(self, layer: int) -> dict[str, Tensor]:
         """The layer's tensors for whole sequences."""
+        self._advance()
         return self._pool.layers[layer]
 
     def attend(self, layer: int, queries: Tensor, scale: float, cap: float = 0.0) -> Tensor:
@@ -76,16 +77,16 @@ class PackedStep(Step):
         for window in pool.layout.windows:
             own = [shard.slots(rows.local_positions, rows.pages_for(window), pool.page_slots) for rows in sequences]
             slots[window] = to_device(np.concatenate([np.empty(0, np.int64), *own]))
-        super().__init__(pool, to_device(flatten([rows.local_positions for rows in sequences])), slots)
-        self._ops, self._advance, self._mask = backend.ops.attention, advance, mask
+        super().__init__(pool, to_device(flatten([rows.local_positions for rows in sequences])), slots, advance)
+        self._ops, self._mask = backend.ops.attention, mask
         self._gathered = GatheredPages(sequences, pool, backend.device, peers) if peers else None
         self._sequences = self._gathered.sequences if self._gathered else sequences
         self._page_tokens = pool.page_slots * shard.ranks
 
     def context(self, layer: int) -> dict[str, Tensor]:
-        self._advance()
+        own = super().context(layer)
         if self._gathered is None:
-            return self._pool.layers[layer]
+            return own
         return unpack(self._gathered.layer(layer), self._pool.layout.layers[layer])
 
     def _plan(self, window: int) -> Attention:

@@ -11,8 +11,11 @@ from splitfill.errors import StartupError
 
 # What checkpoints put before the names of the language model's own tensors. A base model's has none of it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|decoder)\.)+")
-# Buffers that older code saved, and the scales of activations and KV, which are never quantised here.
-_UNUSED = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias|(input|activation|q|k|v|kv|prob)_scale)$")
+_UNUSED = re.compile(
+    r"\.(inv_freq|cos_cached|sin_cached|attn\.bias|attn\.masked_bias)$"  # buffers that older code saved
+    r"|\.(input|activation|q|k|v|kv|prob)_scale$"  # activations and KV are never quantised here
+    r"|^encoder\.language_model\."  # DiffusionGemma's tied copies of its layers
+)
 HEAD = "lm_head.weight"
 
 

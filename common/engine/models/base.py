@@ -57,8 +57,13 @@ class Model(Module):
 
     @torch.inference_mode()
     def load(self, name: str, tensor: Tensor) -> None:
-        """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid."""
-        for source, part in self.sources.match(name, tensor):
+        """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid.
+
+        A tied head and its embedding are two names for one parameter.
+        """
+        if not (matches := self.sources.match(name, tensor)):
+            raise StartupError(f"The model has no tensor {name}. Use the names that its checkpoint has.")
+        for source, part in matches:
             source.write(part)
 
     @cached_property

@@ -41,7 +41,10 @@ class NativeGemm(GemmOps):
     def write(self, matrix: Matrix, first: int, values: Tensor) -> None:
         target, rows = matrix.data.transpose(1, 2), _padded(values.to("cpu", matrix.data.dtype))
         if target.dtype == torch.bfloat16:  # pairs move several times faster as words
-            target, rows = target.view(torch.int32), rows.view(torch.int32)
+            target, rows = (
+                target.view(torch.int32),
+                (rows.clone() if rows.storage_offset() % 2 else rows).view(torch.int32),
+            )
         rows = rows.view(len(rows), *target.shape[2:])
         if first % _PANEL or len(rows) % _PANEL:
             outputs = torch.arange(first, first + len(rows))

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from common.engine.backends.device import Device
 
 # Torch functions that neither read nor write a tensor's elements.
 _METADATA = {"__get__", "__len__", "data_ptr", "stride", "view"}
+# Longer work gains nothing from a replay, which would hide its progress from the watchdog.
+_LONGEST_REPLAY_S = 1.0
 
 
 class _Recording(TorchFunctionMode):
@@ -62,6 +65,7 @@ class Kernels:
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs the work. Gives its result, and the fastest way to run it again."""
         self._recording = recording = _Recording()
+        start_s = time.thread_time()
         try:
             with recording:
                 result = work()
@@ -73,7 +77,7 @@ class Kernels:
             self._library.replay(calls, ctypes.c_long(len(calls)))
             return result
 
-        return result, replay if recording.whole else work
+        return result, replay if recording.whole and time.thread_time() - start_s < _LONGEST_REPLAY_S else work
 
 
 class RecordingDevice(Device):

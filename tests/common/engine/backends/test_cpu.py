@@ -67,7 +67,10 @@ def test_a_matrix_keeps_its_type_and_is_written_in_parts(ops, dtype):
     matrix = matrix_of(ops, torch.zeros_like(weight))
     for first, stop in ((32, 64), (0, 7), (7, 32), (64, 100)):
         ops.gemm.write(matrix, first, weight[first:stop].double())
-    ids = torch.randperm(100)
+    ids, bucket = torch.randperm(100), torch.randn(1 + 16 * 64).to(dtype)
+    assert torch.equal(
+        ops.gemm.embed(ids % 16, matrix_of(ops, part := bucket[1:].view(16, 64))), part[ids % 16].float()
+    )
     assert matrix.data.dtype == dtype and torch.equal(ops.gemm.embed(ids, matrix, 3.0), 3 * weight[ids].float())
 
 

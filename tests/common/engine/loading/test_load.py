@@ -62,12 +62,27 @@ def test_a_running_model_takes_other_weights_and_gives_their_scores(tiny, tmp_pa
     assert generation_bits(updated) == generation_bits(expected)
 
 
+def test_a_diffusion_model_saved_with_its_tied_copies(tiny, tmp_path):
+    def with_copies(saved):
+        decoder = {name: tensor for name, tensor in saved.items() if ".decoder.layers." in name}
+        return {name.replace("decoder", "encoder.language_model"): own.clone() for name, own in decoder.items()} | saved
+
+    models = resaved(tiny("diffusion"), tmp_path, with_copies), tiny("diffusion")
+    assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
+
+
+def test_settings_that_change_no_score_are_not_checked(tiny, tmp_path):
+    models = edited(tiny("llama"), tmp_path, use_cache=None, torch_dtype="auto", dtype=None), tiny("llama")
+    assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
+
+
 def test_a_tensor_that_does_not_fit_changes_nothing(tiny):
     engine = prefill_parts(tiny("llama")).engine
     before = logits_of(engine, PROMPT)
     for name, tensor, complaint in [
         ("model.layers.0.self_attn.k_proj.weight", torch.zeros(64, 64), r"has shape \(64, 64\).*\(32, 64\)"),
         ("model.layers.0.self_attn.k_proj.bias", torch.zeros(32), "no place for it"),
+        ("module.model.norm.weight", torch.zeros(64), "has no tensor module.model"),
         ("model.norm.weight", torch.zeros(64, dtype=torch.int32), "holds integers"),
     ]:
         with pytest.raises(StartupError, match=complaint):
@@ -85,7 +100,8 @@ def test_a_model_is_built_without_memory_and_has_a_source_for_every_parameter(ti
     for own in model.parameters():
         own.fill_(torch.nan)
     for name, tensor in tensors_of(tiny(family)).items():
-        model.load(name, tensor)
+        if "vision" not in name:
+            model.load(name, tensor)
     assert [name for name, own in model.named_parameters() if own.isnan().any()] == []
 
 
@@ -117,7 +133,7 @@ def test_weights_that_change_while_they_load_are_refused(tiny, tmp_path, monkeyp
         lambda saved: saved | {"lm_head.weight": saved["model.embed_tokens.weight"].flip(0)},
         lambda saved: {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in saved.items()},
         lambda saved: (
-            saved | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "v_head.bias": torch.ones(1)}
+            saved | {"model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(8), "v_head.bias": torch.ones(1)}
         ),
         lambda saved: {
             name: tensor.half() if "k_proj" in name else tensor.bfloat16() for name, tensor in saved.items()
