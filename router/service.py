@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -16,7 +17,9 @@ from common.net.security import public_guard
 from common.protocol.jobs import Lease
 from common.protocol.messages import Fragment, KvFrame
 from common.runtime.process import Lifecycle
+from router.api import open_files
 from router.api.grpc_server import SERVICE_NAME, public_server
+from router.budget import Budget, default_bytes
 from router.fleet.discovery import Discovery
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet
@@ -31,10 +34,14 @@ from splitfill.settings import Assignment
 _TICK_S = 0.1
 # For the last replies to leave their sockets.
 _GRACE_S = 2.0
+# After each system call the event loop waits this long for the GIL, if a thread has it. Python's default is 5 ms.
+_SWITCH_S = 0.001
 
 
 async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     settings = assignment.settings
+    open_files.raise_limit()
+    sys.setswitchinterval(_SWITCH_S)
     checkpoint = Checkpoint(settings)
     vocabulary = Vocabulary(checkpoint.tokenizer_file, checkpoint.vocab_size) if checkpoint.tokenizer_file else None
     model = ServedModel(
@@ -52,10 +59,11 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)
-    calls = Calls(model, dispatcher, settings.request_timeout)
+    budget = Budget((settings.memory_budget_mib or 0) << 20 or default_bytes(), settings.max_requests)
+    calls = Calls(model, dispatcher, budget, settings.request_timeout)
 
     async with AsyncExitStack() as servers:
-        intake, public = new_server(), public_server(calls, guard)
+        intake, public = new_server(), public_server(calls, guard, settings)
         add_IntakeServicer_to_server(_intake(dispatcher), intake)
         await servers.enter_async_context(listening(intake, assignment.address))
         public_address = join_address(settings.host, settings.grpc_port)
@@ -66,6 +74,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
             await servers.enter_async_context(serving_http(calls, settings, _GRACE_S))
         await until_one_ends(
             discovery.run(),
+            open_files.watch(),
             _keep_time(calls, health, lifecycle, launched=assignment.status_fd is not None),
             _drain(calls, lifecycle, settings.drain_timeout),
         )

@@ -20,6 +20,22 @@ class AuthenticationError(SplitfillError):
     http_status = 401
 
 
+class NotFoundError(SplitfillError):
+    """The request names another model. Only HTTP has this, and the two below."""
+
+    http_status = 404
+
+
+class StalledError(SplitfillError):
+    """The client stopped sending its request."""
+
+    http_status = 408
+
+
+class TooLargeError(SplitfillError):
+    http_status = 413
+
+
 class OverloadedError(SplitfillError):
     """The server's queue is full. Try again later."""
 

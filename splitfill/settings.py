@@ -80,9 +80,18 @@ class Settings:
     cluster_tls_key: str | None = _flag(None, "PEM private key of --cluster-tls-cert.")
     cluster_tls_ca: str | None = _flag(None, "PEM certificate of the authority that signed --cluster-tls-cert.")
     same_bits: bool = _flag(False, "On a GPU, give decode the bits of prefill, at a cost. The CPU always does.")
+    memory_budget_mib: int | None = _flag(
+        None, "Memory that a router spends on requests. Default: a quarter of the machine's or container's.", min=16
+    )
+    stall_timeout: float = _flag(60.0, "Seconds that a client may stall in sending or reading.", min=0.01, max=86400)
+    idle_timeout: float = _flag(75.0, "Seconds until a connection without a request is closed.", min=0.01, max=86400)
+    allowed_origins: str = _flag("", "Web pages that may call the HTTP API: SCHEME://HOST[:PORT], with commas, or *.")
 
     def __post_init__(self) -> None:
         _check_each(self)
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
+                raise StartupError(f"--allowed-origins has {origin!r}. Give SCHEME://HOST[:PORT] without a path, or *.")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key go together. Give both.")
         if len({bool(self.cluster_tls_cert), bool(self.cluster_tls_key), bool(self.cluster_tls_ca)}) > 1:
@@ -96,6 +105,12 @@ class Settings:
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def origins(self) -> list[str]:
+        """As browsers write them: in lower case, and without the scheme's own port."""
+        given = [origin.strip().lower() for origin in self.allowed_origins.split(",") if origin.strip()]
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in given]
 
 
 _SECRETS = {each.name: variable_of(each.name) for each in fields(Settings) if "secret" in each.metadata}
@@ -139,7 +154,8 @@ class RaySettings:
 _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
-    "log_requests api_key tls_cert tls_key prefill_workers decode_workers",
+    "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
+    "idle_timeout allowed_origins",
     ("prefill",): "cp chunk_tokens rank leader",
     ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "

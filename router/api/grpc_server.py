@@ -1,7 +1,10 @@
 """The public gRPC API."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import closing
+from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,44 +14,70 @@ from grpc_reflection.v1alpha import reflection
 from common.net.links import LINK_ERRORS, new_server
 from common.net.security import Guard
 from common.protocol.jobs import PROMPT
-from router.requests.calls import Call, Calls, Part, request_id
+from router import work
+from router.api.grpc_messages import Received, varint
+from router.budget import Claim
+from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
 from router.requests.reading import Span
+from router.requests.sizes import CALL_BYTES, GROWTH
 from router.requests.validation import MAX_BODY_BYTES
 from splitfill._messages import FINISH_REASONS
-from splitfill.errors import SplitfillError
+from splitfill.errors import DeadlineExceededError, InvalidRequestError, SplitfillError
+from splitfill.settings import Settings
 from splitfill.v1 import inference_pb2 as pb
-from splitfill.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 # A batch can be twice this, and stock clients take 4 MiB.
 _REPLY_BYTES = 1 << 20
 # gRPC cancels calls at random once this many wait to be accepted; its default is 1,000.
 _PENDING_CALLS = 100_000
+# What a client may send of a message before the router reads it.
+_WINDOW_BYTES = 256 << 10
+# A message that takes longer than this to arrive is charged as the largest that there can be.
+_PROMPT_ARRIVAL_S = 0.25
 _REASON_CODES: dict[str | None, Any] = {name: code for code, name in FINISH_REASONS.items()}
+_Replies = Callable[[Call], AsyncIterator[Any]]
+
+logger = logging.getLogger(__name__)
 
 
-def public_server(calls: Calls, guard: Guard) -> grpc.aio.Server:
+def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Server:
     server = new_server(
         [
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
             ("grpc.server.max_pending_requests", _PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+            ("grpc.max_connection_idle_ms", int(1000 * settings.idle_timeout)),
+            ("grpc.server_handshake_timeout_ms", int(1000 * settings.idle_timeout)),
+            ("grpc.http2.bdp_probe", 0),  # it would widen the window to megabytes
+            ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
         ],
         guard,
     )
-    add_InferenceServicer_to_server(_Inference(calls), server)
+    service = _Inference(calls, settings)
+    # On the wire one message is a stream of one. As a stream, it is read when the handler says so, and not parsed.
+    handlers: dict[str, Any] = {
+        method.name: grpc.stream_stream_rpc_method_handler(
+            partial(service.answer, getattr(pb, method.input_type.name)), None, lambda reply: reply.SerializeToString()
+        )
+        for method in pb.DESCRIPTOR.services_by_name["Inference"].methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
     reflection.enable_server_reflection([SERVICE_NAME, "grpc.health.v1.Health", reflection.SERVICE_NAME], server)
     return server
 
 
-class _Inference(InferenceServicer):
-    """Handlers write instead of yielding: a generator's `finally` may wait for garbage collection."""
+class _Inference:
+    """The handler writes instead of yielding: a generator's `finally` may wait for garbage collection."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, settings: Settings) -> None:
         self._calls = calls
+        self._stall_s = min(settings.stall_timeout, settings.request_timeout or settings.stall_timeout)
+        # gRPC tells a message's size only once it is here, so only a few at a time are read before they are charged.
+        self._uncharged = asyncio.Semaphore(max(2, calls.budget.limit_bytes // (4 * MAX_BODY_BYTES)))
 
-    async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.ModelInfo:
+    async def Describe(self) -> pb.ModelInfo:
         model = self._calls.model
         return pb.ModelInfo(
             name=model.name,
@@ -57,51 +86,100 @@ class _Inference(InferenceServicer):
             has_tokenizer=model.vocabulary is not None,
         )
 
-    async def Score(self, request: pb.ScoreRequest, context: Any) -> None:  # type: ignore[override]
-        whole = pb.GenerateRequest(
-            prompts=request.prompts,
-            sampling=pb.Sampling(max_tokens=0, temperature=1),
-            prompt_scores=request.options,
-            return_text=request.return_text,
-            cache_salt=request.cache_salt,
-        )
-        await self._answer(whole, context, with_outputs=False)
-
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        await self._answer(request, context, with_outputs=True)
-
-    async def ScoreItems(self, request: pb.ScoreItemsRequest, context: Any) -> None:  # type: ignore[override]
-        jobs = partial(prepare_items, request, self._calls.model)
-        await _stream(partial(self._calls.start_prepared, jobs), item_scores, context)
-
-    async def FlushCache(self, request: pb.FlushCacheRequest, context: Any) -> pb.FlushCacheReply:
+    async def FlushCache(self) -> pb.FlushCacheReply:
         self._calls.dispatcher.fleet.flush_cache()
         return pb.FlushCacheReply()
 
-    async def _answer(self, request: pb.GenerateRequest, context: Any, with_outputs: bool) -> None:
-        async def replies(call: Call) -> AsyncIterator[pb.Reply]:
-            async for batch in call.batches(_REPLY_BYTES):
-                reply = pb.Reply(request_id=call.id)
-                for part in batch:
-                    _add(reply, part, with_outputs, request.return_text)
-                yield reply
+    async def answer(self, kind: Any, _: object, context: Any) -> None:
+        call_id = request_id(dict(context.invocation_metadata()).get("x-request-id"))
+        context.set_trailing_metadata((("x-request-id", call_id),))
+        deadline = self._calls.deadline()
+        try:
+            with closing(self._calls.budget.claim()) as claim:
+                if kind in (pb.DescribeRequest, pb.FlushCacheRequest):
+                    await self._receive(context, claim)
+                    await context.write(await (self.Describe() if kind is pb.DescribeRequest else self.FlushCache()))
+                    return
+                with self._calls.admitting(call_id):
+                    call, replies = await deadline.meet(self._start(kind, context, claim, call_id, deadline))
+                with closing(call):
+                    async for reply in replies(call):
+                        async with asyncio.timeout(self._stall_s):
+                            await context.write(reply)
+        except SplitfillError as error:
+            _fail(context, error)
+        except TimeoutError:
+            logger.warning("Dropped a client that read nothing for %g s (--stall-timeout).", self._stall_s)
+            _fail(context, DeadlineExceededError(f"The client read nothing for {self._stall_s:g} s (--stall-timeout)."))
+        except LINK_ERRORS:
+            pass  # the client has left
 
-        await _stream(partial(self._calls.start, request), replies, context)
+    async def _start(
+        self, kind: Any, context: Any, claim: Claim, call_id: str, deadline: Deadline
+    ) -> tuple[Call, _Replies]:
+        calls, data = self._calls, await self._receive(context, claim)
+        size = len(data)
+        await claim.reserve((1 + GROWTH) * size)
+        received = await work.run(claim, size, partial(Received, kind, data, calls.model))
+        if kind is pb.ScoreItemsRequest:
+            items = received.items()
+            jobs = partial(prepare_items, received.message, calls.model, items=items)
+            return await calls.start(jobs, size + 64 * len(items), claim, call_id, deadline), item_scores
+        query = received.query()
+        replies = partial(_replies, with_outputs=kind is pb.GenerateRequest, with_text=query.return_text)
+        return await calls.start(calls.jobs([query]), size, claim, call_id, deadline), replies
+
+    async def _receive(self, context: Any, claim: Claim) -> bytes:
+        claim.spent = CALL_BYTES
+        await claim.reserve(0)
+        await self._uncharged.acquire()
+        loop, charged, refusal = asyncio.get_running_loop(), False, None
+
+        def charge_or_end() -> None:
+            nonlocal charged, refusal
+            try:
+                claim.budget.take(claim, CALL_BYTES + MAX_BODY_BYTES, within_share=True)
+            except SplitfillError as error:
+                refusal = copy(error)
+                if not stall.expired():
+                    stall.reschedule(loop.time())
+            else:
+                charged = True
+                self._uncharged.release()
+
+        late = loop.call_later(_PROMPT_ARRIVAL_S, charge_or_end)
+        try:
+            async with asyncio.timeout(self._stall_s) as stall:
+                data: Any = await context.read()
+        except TimeoutError:
+            if refusal:
+                raise copy(refusal) from None
+            raise DeadlineExceededError(
+                f"The request took over {self._stall_s:g} s to come (--stall-timeout)."
+            ) from None
+        finally:
+            late.cancel()
+            if not charged:
+                self._uncharged.release()
+        if data is grpc.aio.EOF:
+            raise InvalidRequestError("The call has no request.")
+        if len(data) > _WINDOW_BYTES:  # it is in memory, so it cannot wait uncharged
+            claim.budget.take(claim, CALL_BYTES + len(data), within_share=True)
+        return bytes(data)
 
 
-async def _stream(
-    start: Callable[..., Awaitable[Call]], messages: Callable[[Call], AsyncIterator[object]], context: Any
-) -> None:
-    call_id = request_id(dict(context.invocation_metadata()).get("x-request-id"))
-    context.set_trailing_metadata((("x-request-id", call_id),))
-    try:
-        with closing(await start(call_id=call_id)) as call:
-            async for message in messages(call):
-                await context.write(message)
-    except SplitfillError as error:
-        await context.abort(grpc.StatusCode[error.grpc_status], str(error))
-    except LINK_ERRORS:
-        pass  # the client has left
+def _fail(context: Any, error: SplitfillError) -> None:
+    """Not `abort`, whose exception would keep the request's memory until the next garbage collection."""
+    context.set_code(grpc.StatusCode[error.grpc_status])
+    context.set_details(str(error))
+
+
+async def _replies(call: Call, with_outputs: bool, with_text: bool) -> AsyncIterator[pb.Reply]:
+    async for batch in call.batches(_REPLY_BYTES):
+        reply = pb.Reply(request_id=call.id)
+        for part in batch:
+            _add(reply, part, with_outputs, with_text)
+        yield reply
 
 
 def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> None:
@@ -130,8 +208,4 @@ def _fill(message: pb.Span, span: Span, with_text: bool) -> None:
 
 @lru_cache(maxsize=4096)
 def _packed_header(field: str, size: int) -> bytes:
-    header = [pb.Span.DESCRIPTOR.fields_by_name[field].number << 3 | 2]
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size])
+    return varint(pb.Span.DESCRIPTOR.fields_by_name[field].number << 3 | 2) + varint(size)

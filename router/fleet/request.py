@@ -24,6 +24,8 @@ class Request:
         self.finish_reasons: dict[int, Literal["stop", "length"]] = {}
         # Choices that have changed since the reader last looked.
         self.unread: set[int] = set()
+        # Released so far, over all choices.
+        self.output_tokens = 0
         self.ended = False
         self.error: SplitfillError | None = None
         self.attempts_opened = 0
@@ -71,6 +73,7 @@ class Request:
         if reason := self.job.sampling.finish_reason(released.stop - self.job.prompt_length, last_token):
             self.finish_reasons[choice] = reason
         self.unread.add(choice)
+        self.output_tokens += len(released)
         return True
 
     def _attempt(self, choices: list[int]) -> Job:

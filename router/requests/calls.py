@@ -6,25 +6,33 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from common.protocol.jobs import PROMPT
+from router import work
+from router.budget import Budget, Claim
 from router.fleet.dispatch import Dispatcher
 from router.fleet.request import Request
+from router.requests import sizes
+from router.requests.query import Query
 from router.requests.reading import Reader, Span
 from router.requests.statistics import Statistics
-from router.requests.validation import Prepared, ServedModel, Tally, prepare
-from splitfill.errors import DeadlineExceededError, SplitfillError, UnavailableError
+from router.requests.validation import Prepared, ServedModel, prepare
+from splitfill.errors import DeadlineExceededError, OverloadedError, SplitfillError, UnavailableError
 from splitfill.results import Usage
-from splitfill.v1 import inference_pb2 as pb
 
-# A larger request is tokenized and checked on a thread, so that it holds up no stream.
-_INLINE_BYTES = 4096
+# Prompts and choices that are submitted, and parts that are read, before other work gets a turn.
+_SUBMITTED, _PARTS = 512, 512
 # A message costs more than the tokens in it. So after sending output, a call lets more gather: this long for each
 # open call. Its first output and its end never wait.
 _PAUSE_S, _LONGEST_PAUSE_S = 0.0003, 0.05
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +47,13 @@ class Part(NamedTuple):
     content: Span | Usage
 
 
+# Makes a call's jobs from a name for its leases, which no client can choose, and the time of arrival.
+Jobs = Callable[[str, float], list[Prepared]]
+
+
 class Calls:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, timeout_s: float) -> None:
-        self.model, self.dispatcher, self.timeout_s = model, dispatcher, timeout_s
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, budget: Budget, timeout_s: float) -> None:
+        self.model, self.dispatcher, self.budget, self.timeout_s = model, dispatcher, budget, timeout_s
         self.draining = False
         self.open: set[Call] = set()
         self.statistics = Statistics()
@@ -51,39 +63,62 @@ class Calls:
         """Why the server is not ready, if it is not."""
         return "The server is stopping." if self.draining else self.dispatcher.fleet.obstacle()
 
-    async def start(self, *requests: pb.GenerateRequest, call_id: str | None = None) -> "Call":
-        """The caller must close the call, however it ends. Prompts are numbered through all the requests."""
-        longest, tally = self.dispatcher.fleet.longest_generation(), Tally()
+    def jobs(self, queries: Sequence[Query]) -> Jobs:
+        return partial(prepare, queries, self.model, self.dispatcher.fleet.longest_generation())
 
-        def jobs(name: str, arrival_s: float) -> list[Prepared]:
-            return [each for one in requests for each in prepare(one, self.model, name, arrival_s, longest, tally)]
-
-        small = sum(request.ByteSize() for request in requests) <= _INLINE_BYTES
-        return await self.start_prepared(jobs, call_id, small)
-
-    async def start_prepared(
-        self, jobs: Callable[[str, float], list[Prepared]], call_id: str | None = None, small: bool = False
-    ) -> "Call":
-        """`jobs` gets a name for its leases, which no client can choose, and the time of arrival."""
-        name, arrival_s, call_id = next(self._names), time.time(), request_id(call_id)
+    @contextmanager
+    def admitting(self, call_id: str) -> Iterator[None]:
+        """Around all that comes before a call has started. It counts refusals."""
         try:
-            self.dispatcher.check_room(1)
-            prepared = jobs(name, arrival_s) if small else await asyncio.to_thread(jobs, name, arrival_s)
-            if self.draining:
-                raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
-            return Call(self, call_id, prepared)
+            yield
         except SplitfillError as error:
-            self.refused(call_id, error.http_status)
+            self.statistics.requests["refused"] += 1
+            logger.info("Request %s refused with status %d", call_id, error.http_status)  # the reason may quote it
             raise
 
-    def refused(self, call_id: str, status: int) -> None:
-        self.statistics.requests["refused"] += 1
-        logger.info("Request %s refused with status %d", call_id, status)  # the reason may quote the prompt
+    def deadline(self) -> "Deadline":
+        return Deadline(self.timeout_s)
+
+    async def start(self, jobs: Jobs, input_bytes: int, claim: Claim, call_id: str, deadline: "Deadline") -> "Call":
+        """The caller must close the call, however it ends, and then the claim."""
+        self.dispatcher.check_room(1)
+        prepared = await work.run(claim, input_bytes, partial(jobs, next(self._names), time.time()))
+        for each in prepared:
+            self.dispatcher.fleet.check_fit(each.job)
+        await claim.reserve(size := sizes.results_bytes(prepared))
+        claim.spend(size)
+        if self.draining:
+            raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
+        self.dispatcher.check_room(len(prepared))
+        call = Call(self, call_id, prepared, claim)
+        await call.submit(deadline)
+        return call
+
+
+class Deadline:
+    """--request-timeout, counted from a request's arrival."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self.at_s = asyncio.get_running_loop().time() + timeout_s if timeout_s else None
+
+    @property
+    def error(self) -> SplitfillError:
+        return DeadlineExceededError(f"The request ran past --request-timeout, which is {self._timeout_s:g} s.")
+
+    async def meet(self, step: Awaitable[Result]) -> Result:
+        if self.at_s is None:
+            return await step
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(self.at_s):
+                return await step
+        raise self.error
 
 
 class Call:
-    def __init__(self, calls: Calls, call_id: str, prepared: list[Prepared]) -> None:
+    def __init__(self, calls: Calls, call_id: str, prepared: list[Prepared], claim: Claim) -> None:
         self.id, self._calls, self._dispatcher = call_id, calls, calls.dispatcher
+        self._prepared, self._claim = prepared, claim
         self.jobs = [each.job for each in prepared]
         # Of what has been read so far.
         self.prompt_tokens = self.output_tokens = self.cached_tokens = 0
@@ -94,16 +129,32 @@ class Call:
         self._paused_until_s = 0.0
         self._error: SplitfillError | None = None
         self._readers: dict[Request, tuple[int, Reader]] = {}
-        for index, (job, texts, choices, new_text) in enumerate(prepared):
-            one = Request(job, self._on_change)
-            self._readers[one] = index, Reader(one, choices, texts, new_text, self._dispatcher.stop_choice)
-        self._dispatcher.submit(list(self._readers))
+        # How many output tokens of each request the claim covers.
+        self._covered: dict[Request, int] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def submit(self, deadline: Deadline) -> None:
+        self._calls.open.add(self)
+        if deadline.at_s is not None:
+            self._timer = asyncio.get_running_loop().call_at(deadline.at_s, self.close, deadline.error)
+        try:
+            since_turn = 0
+            for index, each in enumerate(self._prepared):
+                if since_turn >= _SUBMITTED:
+                    since_turn = 0
+                    await asyncio.sleep(0)
+                    if self._error:
+                        raise copy(self._error)
+                one = Request(each.job, self._on_change)
+                reader = Reader(one, each.choices, each.prompt_texts, each.new_text, self._dispatcher.stop_choice)
+                self._readers[one], self._covered[one] = (index, reader), sizes.reserved_tokens(each)
+                self._dispatcher.submit([one])
+                since_turn += 1 + each.choices
+        except BaseException:
+            self._calls.open.discard(self)  # it counts as refused
+            self.close()
+            raise
         self._dispatcher.place()
-        calls.open.add(self)
-        self._timer = None
-        if calls.timeout_s:
-            error = DeadlineExceededError(f"The request ran past --request-timeout, which is {calls.timeout_s:g} s.")
-            self._timer = asyncio.get_running_loop().call_later(calls.timeout_s, self.close, error)
 
     async def batches(self, most_bytes: int) -> AsyncIterator[list[Part]]:
         """Parts in batches of about this size. Other work gets a turn between batches.
@@ -118,21 +169,24 @@ class Call:
                 request = next(iter(self._changed))
                 index, reader = self._readers[request]
                 contents = reader.read()
-                del self._changed[request]
+                if not reader.behind:
+                    del self._changed[request]
                 if reader.done:
                     del self._readers[request]
                     self._dispatcher.remove(request)
                 for content in contents:
                     for piece in content.pieces(most_bytes) if isinstance(content, Span) else [content]:
-                        if size >= most_bytes:
+                        if size >= most_bytes or len(batch) >= _PARTS:
                             yield batch
                             batch, size = [], 0
                             await asyncio.sleep(0)
                         self._count(index, piece)
                         batch.append(Part(index, piece))
                         size += 64 + (piece.size_bytes if isinstance(piece, Span) else 0)
+                if reader.behind:
+                    await asyncio.sleep(0)
             if self._error:
-                raise self._error
+                raise copy(self._error)  # the original would keep this frame, and all results, in a cycle
             self._wake.clear()
             if batch:
                 yield batch
@@ -151,6 +205,9 @@ class Call:
                 self._dispatcher.remove(request)
             self._dispatcher.place()
             self._wake.set()
+        # Requests refer back to the call, and their memory must not wait for the garbage collector.
+        self._changed.clear()
+        self._covered.clear()
 
     def _count(self, index: int, content: Span | Usage) -> None:
         statistics = self._calls.statistics
@@ -185,9 +242,21 @@ class Call:
 
     def _on_change(self, request: Request) -> None:
         self._error = self._error or request.error
+        if request in self._readers and request.output_tokens > self._covered[request]:
+            self._cover(request)
         pause_s = 0.0 if request.ended else self._paused_until_s - time.monotonic()
         if pause_s <= 0:
             self._wake.set()
         elif not self._changed:
             asyncio.get_running_loop().call_later(pause_s, self._wake.set)
         self._changed[request] = None
+
+    def _cover(self, request: Request) -> None:
+        """Charges for the next stretch of a long output. Workers cannot be made to wait, so neither can this."""
+        prepared = self._prepared[self._readers[request][0]]
+        tokens = request.output_tokens + sizes.reserved_tokens(prepared) - self._covered[request]
+        self._covered[request] += tokens
+        try:
+            self._claim.spend(tokens * sizes.output_token_bytes(prepared))
+        except OverloadedError as error:
+            asyncio.get_running_loop().call_soon(self.close, copy(error))  # not in the middle of the dispatcher's work

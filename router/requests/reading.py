@@ -9,6 +9,9 @@ from router.fleet.request import Request
 from router.text.output_text import OutputText
 from splitfill.results import Usage
 
+# Output tokens that one read turns into text, at most. A reader that has stalled can be millions behind.
+_READ_TOKENS = 1024
+
 
 class Span(NamedTuple):
     """Consecutive positions of a prompt or of one choice; all are scored or none is."""
@@ -67,16 +70,22 @@ class Reader:
         self._decoded = dict.fromkeys(request.outputs, request.job.prompt_length)
         self._sent = dict(self._decoded)
         self._finished: set[int] = set()
-        self.done = False
+        self.behind = self.done = False
 
     def read(self) -> list[Span | Usage]:
-        """All that is new. The last thing that it ever gives is the usage."""
+        """All that is new, unless it leaves the reader `behind`. The last thing that it ever gives is the usage."""
         request, job = self.request, self.request.job
         parts: list[Span | Usage] = [*self._read_prompt()]
         unread, request.unread = request.unread, set()
+        room = _READ_TOKENS
         for choice in sorted(unread - self._finished):
+            if choice in self._texts:
+                room -= self._decode(choice, room)
+            if self._is_behind(choice):
+                request.unread.add(choice)
             parts += self._read_choice(choice)
-        if request.ended and not request.error:
+        self.behind = bool(request.unread)
+        if request.ended and not (request.error or self.behind):
             if not job.choices:
                 empty = bare(job.tokens[:0])
                 parts += [Span(choice, job.prompt_length, empty, [], "length") for choice in range(self._choices)]
@@ -103,11 +112,11 @@ class Reader:
 
     def _read_choice(self, choice: int) -> list[Span]:
         output, start, texts = self.request.outputs[choice], self._sent[choice], None
+        reason = None if self._is_behind(choice) else self.request.finish_reasons.get(choice)
         if choice in self._texts:
-            self._decode(choice)
-            texts = self._texts[choice].take(finished=choice in self.request.finish_reasons)
+            texts = self._texts[choice].take(finished=reason is not None)
         stop = self._sent[choice] = output.released if texts is None else start + len(texts)
-        if reason := self.request.finish_reasons.get(choice):
+        if reason:
             self._finished.add(choice)
         records = output.read(start, stop)
         unscored = min(max(0, self.request.job.output_scoring.start - start), len(records))
@@ -122,13 +131,19 @@ class Reader:
             spans[-1] = spans[-1]._replace(finish_reason=reason, stopped_by=stopped_by)
         return spans
 
-    def _decode(self, choice: int) -> None:
-        request, output = self.request, self.request.outputs[choice]
+    def _is_behind(self, choice: int) -> bool:
+        text = self._texts.get(choice)
+        return bool(text and not text.stopped_by and self._decoded[choice] < self.request.outputs[choice].released)
+
+    def _decode(self, choice: int, most: int) -> int:
+        """Returns how many tokens it took."""
+        request, output, start = self.request, self.request.outputs[choice], self._decoded[choice]
         reason = request.finish_reasons.get(choice)
-        for token in output.read(self._decoded[choice], output.released)["token_ids"].tolist():
+        for token in output.read(start, min(output.released, start + most))["token_ids"].tolist():
             self._decoded[choice] += 1
             last = reason is not None and self._decoded[choice] == output.released
             may_stop = self._decoded[choice] - request.job.prompt_length > request.job.sampling.min_tokens
             if self._texts[choice].push(token, silent=last and reason == "stop", last=last, may_stop=may_stop):
                 self._stop_choice(request, choice)
-                return
+                break
+        return self._decoded[choice] - start

@@ -2,19 +2,23 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
 from common.protocol.records import Columns, Tokens
+from router import work
+from router.requests.query import Prompt, Query
 from router.text.output_text import OutputText
-from router.text.vocabulary import Vocabulary
+from router.text.vocabulary import Vocabulary, cut
+from router.text.windows import TooLongError
+from splitfill import options
 from splitfill.errors import InvalidRequestError
-from splitfill.v1 import inference_pb2 as pb
+from splitfill.options import ScoreOptions, TokenIds
 
 if TYPE_CHECKING:
     from router.text.chat_template import ChatTemplate
@@ -36,8 +40,12 @@ MAX_SALT_CHARS = 1024
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
 _UNSCORED = Scoring()
+_NO_IDS: Tokens = np.empty((1, 0), np.int32)
+# In memory: a job, an id in a set or dictionary, and a short string in a list.
+JOB_BYTES, _ENTRY_BYTES, _STRING_BYTES = 1024, 128, 64
+_Shared = TypeVar("_Shared")
 # Options that shape the draw of one token after another, with the values at which they do nothing.
-_TOKEN_BY_TOKEN: dict[Any, tuple[float, ...]] = {
+_TOKEN_BY_TOKEN: dict[str, tuple[float, ...]] = {
     "temperature": (1,),
     "top_k": (0, -1),
     "top_p": (1,),
@@ -70,72 +78,116 @@ class Prepared(NamedTuple):
     new_text: Callable[[], OutputText] | None = None
 
 
-@dataclass
-class Tally:
-    """What a call has asked for so far. Its limits hold over all its requests."""
-
-    prompts: int = 0
-    sequences: int = 0
-    tokens: int = 0
-    scores: int = 0
-
-
 def prepare(
-    request: pb.GenerateRequest,
-    model: ServedModel,
-    request_id: str,
-    arrival_s: float,
-    longest_generation: int | None,
-    tally: Tally | None = None,
+    queries: Sequence[Query], model: ServedModel, longest_generation: int | None, name: str, arrival_s: float
 ) -> list[Prepared]:
-    tally = tally or Tally()
-    first = tally.prompts
-    if not request.prompts:
+    """Prompts are numbered through all the queries, and the limits hold over all of them."""
+    if not (count := sum(len(query.prompts) for query in queries)):
         raise InvalidRequestError("The request has no prompts. Send at least one.")
-    tally.prompts += len(request.prompts)
-    within("The number of prompts", tally.prompts, 1, MAX_PROMPTS)
-    _check_stops(request.sampling.stop, model)
-    sampling = _sampling(request.sampling, model)
-    if model.denoises and (request.sampling.max_tokens or not request.sampling.HasField("max_tokens")):
-        _check_denoising(request, model)
-    n = request.sampling.n if request.sampling.HasField("n") else 1
-    within("n", n, 1, MAX_CHOICES)
-    tally.sequences += n * len(request.prompts)
-    within("The number of prompts times n", tally.sequences, 1, MAX_SEQUENCES)
-    check_salt(request.cache_salt)
-    prepared, new_text = [], _text_maker(request, model)
-    for index, prompt in enumerate(request.prompts, first):
-        name = f"Prompt {index}" if tally.prompts > 1 else "The prompt"
-        tokens, texts = prompt_tokens(prompt, name, model, want_text=request.return_text)
-        length = len(tokens)
-        tally.tokens += length
-        within("The number of tokens in all prompts", tally.tokens, 1, MAX_TOKENS)
-        max_tokens = _max_tokens(request.sampling, name, length, model, longest_generation)
+    within("The number of prompts", count, 1, MAX_PROMPTS)
+    for query in queries:
+        within("n", query.sampling.n, 1, MAX_CHOICES)
+        check_salt(query.cache_salt)
+    sequences = sum(query.sampling.n * len(query.prompts) for query in queries)
+    within("The number of prompts times n", sequences, 1, MAX_SEQUENCES)
+    maker = _JobMaker(model, longest_generation, arrival_s)
+    made: list[tuple[Query, Job, Tokens | None, int]] = []
+    for query in queries:
+        sampling = maker.sampling(query)
+        for own, prompt in enumerate(query.prompts):
+            label = f"Prompt {len(made)}" if count > 1 else "The prompt"
+            made.append((query, *maker.job(query, sampling, prompt, label, Lease(f"{name}-{len(made):04}", 0)), own))
+    # Texts take the most memory, so they wait until nothing can be refused any more.
+    return [
+        Prepared(job, _texts(query, own, job.tokens, cuts, model), query.sampling.n, _text_maker(query, model))
+        for query, job, cuts, own in made
+    ]
+
+
+class _JobMaker:
+    """Counts what a call has asked for so far, and builds each setting once for all the jobs that share it."""
+
+    def __init__(self, model: ServedModel, longest_generation: int | None, arrival_s: float) -> None:
+        self._model, self._longest, self._arrival_s = model, longest_generation, arrival_s
+        self._tokens = self._scores = 0
+        self._shared: dict[int, Any] = {}
+
+    def sampling(self, query: Query) -> Sampling:
+        asked, model = query.sampling, self._model
+        sampling = self._once(asked, partial(_sampling, asked, model))
+        if model.denoises and asked.max_tokens != 0:
+            _check_denoising(query, model)
+        return sampling if asked.seed is not None else replace(sampling, seed=random.getrandbits(63))
+
+    def job(
+        self, query: Query, sampling: Sampling, prompt: Prompt, name: str, lease: Lease
+    ) -> tuple[Job, Tokens | None]:
+        work.spend(JOB_BYTES)
+        tokens, cuts = prompt_tokens(prompt, name, self._model, with_cuts=query.return_text)
+        length, n = len(tokens), query.sampling.n
+        self._tokens += length
+        within("The number of tokens in all prompts", self._tokens, 1, MAX_TOKENS)
+        max_tokens = _max_tokens(query.sampling.max_tokens, name, length, self._model, self._longest)
         within(f"max_tokens is {max_tokens}, and min_tokens", sampling.min_tokens, 0, max_tokens)
         of_prompt = of_output = _UNSCORED
-        if request.HasField("prompt_scores"):
-            if request.prompt_scores.mode == pb.SCORE_MODE_SAMPLED:
+        if query.prompt_scores:
+            if query.prompt_scores.mode == "sampled":
                 raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
-            within(f"{name} has {length} tokens, and the start of its scores", request.prompt_scores.start, 0, length)
-            of_prompt = _scoring(request.prompt_scores, range(length), sampling, model)
-            tally.scores += _count(of_prompt, length)
-        if request.HasField("output_scores"):
-            of_output = _scoring(request.output_scores, range(length, length + max_tokens), sampling, model)
-            tally.scores += n * _count(of_output, length + max_tokens)
-        _check_score_count(tally.scores)
+            within(f"{name} has {length} tokens, and the start of its scores", query.prompt_scores.start, 0, length)
+            of_prompt = self._scoring(query.prompt_scores, range(length), 1, sampling)
+        if query.output_scores:
+            of_output = self._scoring(query.output_scores, range(length, length + max_tokens), n, sampling)
         job = Job(
-            lease=Lease(f"{request_id}-{index:04}", 0),
+            lease=lease,
             tokens=tokens,
             prompt_length=length,
             choices=tuple(range(n)) if max_tokens else (),
             sampling=replace(sampling, max_tokens=max_tokens) if max_tokens else sampling,
             prompt_scoring=of_prompt,
             output_scoring=of_output,
-            arrival_s=arrival_s,
-            cache_salt=request.cache_salt,
+            arrival_s=self._arrival_s,
+            cache_salt=query.cache_salt,
         )
-        prepared.append(Prepared(job, texts, n, new_text))
-    return prepared
+        return job, cuts
+
+    def _once(self, setting: object, build: Callable[[], _Shared]) -> _Shared:
+        if id(setting) not in self._shared:
+            self._shared[id(setting)] = build()
+        built: _Shared = self._shared[id(setting)]
+        return built
+
+    def _scoring(self, asked: ScoreOptions, positions: range, choices: int, sampling: Sampling) -> Scoring:
+        within("The top_k of scores (logprobs)", asked.top_k, 0, min(MAX_TOP_K, self._model.vocab_size))
+        within("The start of scores", asked.start, 0, math.inf)
+        temperature = 1.0
+        if asked.mode == "tempered":
+            temperature = sampling.temperature or 1.0 if asked.temperature is None else asked.temperature
+            within("The temperature of scores", temperature, _COLDEST, 1e6)
+        elif asked.temperature is not None:
+            raise InvalidRequestError("Only tempered scores take a temperature. Set their mode to tempered.")
+        start = min(max(asked.start, positions.start), positions.stop)
+        rows, count = asked.named_ids_by_position, positions.stop - start
+        if len(rows) and len(asked.named_ids):
+            raise InvalidRequestError("Give named_ids or named_ids_by_position, not both.")
+        if len(rows) not in (0, count):
+            raise InvalidRequestError(
+                f"There are {len(rows)} lists of named ids, but {count} positions are scored. Give one for each."
+            )
+
+        def scores_with(named: int) -> int:
+            within("The number of named ids at a position", named, 0, MAX_NAMED_IDS)
+            if (total := self._scores + choices * count * (1 + asked.top_k + named)) > MAX_SCORES:
+                raise InvalidRequestError(
+                    f"The request asks for over {MAX_SCORES} scores (positions × alternatives). "
+                    "Split it, or lower top_k or max_tokens."
+                )
+            return total
+
+        build = partial(_named_ids, rows if len(rows) else [asked.named_ids], scores_with, self._model)
+        named = self._once(rows if len(rows) else asked.named_ids, build)
+        self._scores = scores_with(named.shape[1])
+        columns = Columns(True, asked.rank, asked.entropy, asked.top_k, named.shape[1])
+        return Scoring(columns, start, temperature, asked.mode == "sampled", named, start)
 
 
 def within(name: str, value: float, low: float, high: float) -> None:
@@ -144,17 +196,30 @@ def within(name: str, value: float, low: float, high: float) -> None:
         raise InvalidRequestError(f"{name} is {value}; it must be {bounds}.")
 
 
-def checked_ids(name: str, values: Iterable[int], model: ServedModel) -> Tokens:
-    try:
-        ids = np.asarray(values, np.int64)
-    except OverflowError:
-        raise InvalidRequestError(f"{name} has a token id far outside the vocabulary.") from None
-    if len(ids) and (outside := (ids < 0) | (ids >= model.vocab_size)).any():
-        raise InvalidRequestError(
-            f"{name} has token id {ids[outside.argmax()]} at index {outside.argmax()}, outside the vocabulary. "
-            f"Use the ids of {model.name}, which run from 0 to {model.vocab_size - 1}."
-        )
-    return ids.astype(np.int32)
+def checked_ids(name: str, values: TokenIds, model: ServedModel) -> Tokens:
+    ids = np.empty(len(values), np.int32)
+    for start, piece in work.pieces(values):
+        try:
+            wide = np.asarray(piece, np.int64)
+        except OverflowError:
+            raise InvalidRequestError(f"{name} has a token id far outside the vocabulary.") from None
+        if (outside := wide.view(np.uint64) >= model.vocab_size).any():  # the negative ones too
+            raise InvalidRequestError(
+                f"{name} has token id {wide[outside.argmax()]} at index {start + outside.argmax()}, outside the "
+                f"vocabulary. Use the ids of {model.name}, which run from 0 to {model.vocab_size - 1}."
+            )
+        ids[start : start + len(wide)] = wide
+    return ids
+
+
+def distinct_ids(name: str, values: TokenIds, model: ServedModel) -> set[int]:
+    distinct: set[int] = set()
+    if len(values):
+        work.spend(_ENTRY_BYTES * min(len(values), model.vocab_size))
+        work.borrow(4 * len(values))
+        for _, piece in work.pieces(checked_ids(name, values, model)):
+            distinct.update(piece.tolist())
+    return distinct
 
 
 def check_salt(salt: str) -> None:
@@ -162,54 +227,68 @@ def check_salt(salt: str) -> None:
 
 
 def prompt_tokens(
-    prompt: pb.Prompt,
+    prompt: Prompt,
     name: str,
     model: ServedModel,
     *,
-    want_text: bool = False,
+    with_cuts: bool = False,
     add_special_tokens: bool = True,
     may_be_empty: bool = False,
     continues: bool = False,
-) -> tuple[Tokens, list[str] | None]:
-    """`add_special_tokens` is the default, for a prompt that does not say."""
-    vocabulary, texts = model.vocabulary, None
+) -> tuple[Tokens, Tokens | None]:
+    """The ids and, for a text, where each ends in it. `add_special_tokens` is for a prompt that does not say."""
+    vocabulary, ids, cuts = model.vocabulary, prompt.content, None
     too_long = (
         f"but the limit is {model.max_model_len} tokens. Shorten it, or raise --max-model-len if the model allows."
     )
-    ids: Sequence[int] = prompt.tokens.ids
-    if prompt.HasField("text"):
+    if isinstance(ids, str):
         if vocabulary is None:
             raise InvalidRequestError(f"{model.name} has no tokenizer.json. Send token ids, not text.")
-        if len(prompt.text) > model.max_model_len * vocabulary.longest_token:
-            raise InvalidRequestError(f"{name} has {len(prompt.text)} characters, {too_long}")
-        if prompt.HasField("add_special_tokens"):
+        if len(ids) > model.max_model_len * vocabulary.longest_token:
+            raise InvalidRequestError(f"{name} has {len(ids)} characters, {too_long}")
+        if prompt.add_special_tokens is not None:
             add_special_tokens = prompt.add_special_tokens
-        ids, texts = vocabulary.encode(prompt.text, add_special_tokens, continues)
-    if not (ids or may_be_empty):
+        try:
+            ids, cuts = vocabulary.encode(ids, add_special_tokens, continues, model.max_model_len, with_cuts)
+        except TooLongError:
+            raise InvalidRequestError(f"{name} has over {model.max_model_len} tokens, {too_long}") from None
+    if not (len(ids) or may_be_empty):
         raise InvalidRequestError(f"{name} is empty. Send at least one token.")
     if len(ids) > model.max_model_len:
         raise InvalidRequestError(f"{name} has {len(ids)} tokens, {too_long}")
-    tokens = checked_ids(name, ids, model)
-    if not want_text or vocabulary is None:
-        return tokens, None
-    return tokens, texts or vocabulary.prompt_texts(tokens.tolist())
+    work.spend(4 * len(ids))
+    return checked_ids(name, ids, model), cuts
 
 
-def _text_maker(request: pb.GenerateRequest, model: ServedModel) -> Callable[[], OutputText] | None:
-    stops = list(request.sampling.stop)
-    if model.vocabulary is None or not (request.return_text or stops):
+def _texts(query: Query, index: int, tokens: Tokens, cuts: Tokens | None, model: ServedModel) -> list[str] | None:
+    if not query.return_text or model.vocabulary is None:
         return None
-    skip_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
-    return partial(OutputText, model.vocabulary, stops, skip_special, request.sampling.include_stop_text)
+    if cuts is None:
+        work.spend(8 * len(tokens))  # the strings are the vocabulary's
+        return model.vocabulary.prompt_texts(tokens)
+    text = str(query.prompts[index].content)
+    work.spend(_STRING_BYTES * len(tokens) + len(text))
+    return cut(text, cuts)
 
 
-def _max_tokens(asked: pb.Sampling, name: str, length: int, model: ServedModel, longest: int | None) -> int:
+def _text_maker(query: Query, model: ServedModel) -> Callable[[], OutputText] | None:
+    stops = _stops(query.sampling)
+    if model.vocabulary is None or not (query.return_text or stops):
+        return None
+    return partial(OutputText, model.vocabulary, stops, query.skip_special_tokens, query.sampling.include_stop_text)
+
+
+def _stops(asked: options.Sampling) -> Sequence[str]:
+    return [asked.stop] if isinstance(asked.stop, str) else asked.stop
+
+
+def _max_tokens(asked: int | None, name: str, length: int, model: ServedModel, longest: int | None) -> int:
     room = model.max_model_len - length
-    if not asked.HasField("max_tokens"):
+    if asked is None:
         fits = min(room, (longest or model.max_model_len) - length)
         wanted = max(1, min(fits, model.generation_config.get("max_new_tokens") or fits))
     else:
-        within("max_tokens", wanted := asked.max_tokens, 0, math.inf)
+        within("max_tokens", wanted := asked, 0, math.inf)
     if wanted > room:
         raise InvalidRequestError(
             f"{name} has {length} tokens and max_tokens is {wanted}, but together they may be "
@@ -226,28 +305,35 @@ def _check_stops(stops: Sequence[str], model: ServedModel) -> None:
         raise InvalidRequestError(f"{model.name} has no tokenizer.json. Use stop_token_ids, not stop.")
 
 
-def _check_denoising(request: pb.GenerateRequest, model: ServedModel) -> None:
+def _check_denoising(query: Query, model: ServedModel) -> None:
     why = f"has no meaning for {model.name}, which denoises whole blocks on a schedule of its own"
-    for field, value in request.sampling.ListFields():
-        if field.name == "logit_bias" or value not in _TOKEN_BY_TOKEN.get(field.name, [value]):
-            raise InvalidRequestError(f"{field.name} {why}. Leave it out.")
-    if request.output_scores.mode == pb.SCORE_MODE_SAMPLED:
+    for name, neutral in _TOKEN_BY_TOKEN.items():
+        if getattr(query.sampling, name) not in (None, *neutral):
+            raise InvalidRequestError(f"{name} {why}. Leave it out.")
+    if query.sampling.logit_bias:
+        raise InvalidRequestError(f"logit_bias {why}. Leave it out.")
+    if query.output_scores and query.output_scores.mode == "sampled":
         raise InvalidRequestError(f"A score as sampled {why}. Ask for raw or tempered scores.")
 
 
-def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
-    def setting(name: Any, neutral: float, low: float, high: float) -> Any:
-        value = getattr(asked, name) if asked.HasField(name) else model.generation_config.get(name)
+def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
+    def setting(name: str, neutral: float, low: float, high: float) -> Any:
+        value = model.generation_config.get(name) if getattr(asked, name) is None else getattr(asked, name)
         within(name, neutral if value is None else value, low, high)
         return neutral if value is None else value
 
+    _check_stops(_stops(asked), model)
     for name in ("presence_penalty", "frequency_penalty"):
         within(name, getattr(asked, name), -2, 2)
+    logit_bias: dict[int, float] = {}
     if asked.logit_bias:
+        within("The number of ids in logit_bias", len(asked.logit_bias), 0, model.vocab_size)
+        work.spend(_ENTRY_BYTES * len(asked.logit_bias))
         checked_ids("logit_bias", list(asked.logit_bias), model)
-    for token, bias in asked.logit_bias.items():
-        within(f"The logit_bias of {token}", bias, -100, 100)
-    stop_ids = set(checked_ids("stop_token_ids", asked.stop_token_ids, model).tolist() if asked.stop_token_ids else ())
+        for token, bias in asked.logit_bias.items():
+            within(f"The logit_bias of {token}", bias, -100, 100)
+            logit_bias[token] = bias
+    stop_ids = distinct_ids("stop_token_ids", asked.stop_token_ids, model)
     if not asked.ignore_eos and (eos := model.generation_config.get("eos_token_id")) is not None:
         stop_ids.update(token for token in np.ravel(eos).tolist() if 0 <= token < model.vocab_size)
     if asked.min_tokens and len(stop_ids) == model.vocab_size:
@@ -256,7 +342,7 @@ def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
     return Sampling(
         min_tokens=asked.min_tokens,
         stop_ids=frozenset(stop_ids),
-        seed=asked.seed if asked.HasField("seed") else random.getrandbits(63),
+        seed=asked.seed or 0,
         temperature=temperature if temperature >= _COLDEST else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=setting("top_p", 1.0, 0, 1),
@@ -264,53 +350,22 @@ def _sampling(asked: pb.Sampling, model: ServedModel) -> Sampling:
         repetition_penalty=setting("repetition_penalty", 1.0, 1e-3, 1e3),
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
-        logit_bias=dict(asked.logit_bias),
+        logit_bias=logit_bias,
     )
 
 
-def _scoring(options: pb.ScoreOptions, positions: range, sampling: Sampling, model: ServedModel) -> Scoring:
-    within("The top_k of scores (logprobs)", options.top_k, 0, min(MAX_TOP_K, model.vocab_size))
-    within("The start of scores", options.start, 0, math.inf)
-    within("The score mode", options.mode, pb.SCORE_MODE_RAW, pb.SCORE_MODE_SAMPLED)
-    temperature = 1.0
-    if options.mode == pb.SCORE_MODE_TEMPERED:
-        temperature = options.temperature if options.HasField("temperature") else sampling.temperature or 1.0
-        within("The temperature of scores", temperature, _COLDEST, 1e6)
-    elif options.HasField("temperature"):
-        raise InvalidRequestError("Only tempered scores take a temperature. Set their mode to tempered.")
-    start = min(max(options.start, positions.start), positions.stop)
-    named = _named_ids(options, positions.stop - start, model)
-    columns = Columns(True, options.rank, options.entropy, options.top_k, named.shape[1])
-    return Scoring(columns, start, temperature, options.mode == pb.SCORE_MODE_SAMPLED, named, start)
-
-
-def _named_ids(options: pb.ScoreOptions, positions: int, model: ServedModel) -> Tokens:
-    rows = [row.ids for row in options.named_ids_by_position]
-    if rows and options.named_ids:
-        raise InvalidRequestError("Give named_ids or named_ids_by_position, not both.")
-    if rows and len(rows) != positions:
-        raise InvalidRequestError(
-            f"There are {len(rows)} lists of named ids, but {positions} positions are scored. Give one for each."
-        )
-    rows = rows or [options.named_ids]
-    if not any(rows):
-        return np.empty((1, 0), np.int32)
-    lengths = np.array([len(row) for row in rows])
-    within("The number of named ids at a position", lengths.max(), 0, MAX_NAMED_IDS)
-    _check_score_count(len(rows) * lengths.max())
-    named = np.full((len(rows), lengths.max()), -1, np.int32)
-    flat = np.concatenate([np.asarray(row, np.int64) for row in rows])
-    named[np.arange(named.shape[1]) < lengths[:, None]] = checked_ids("The list of named ids", flat, model)
+def _named_ids(rows: Sequence[TokenIds] | Any, check_width: Callable[[int], object], model: ServedModel) -> Tokens:
+    """Padded with -1."""
+    width = 0
+    for row in rows:
+        work.check()
+        if len(row) > width:
+            check_width(width := len(row))
+    if not width:
+        return _NO_IDS
+    work.spend(4 * len(rows) * width)
+    named = np.empty((len(rows), width), np.int32)
+    for padded, row in zip(named, rows, strict=True):
+        work.check()
+        padded[: len(row)], padded[len(row) :] = checked_ids("The list of named ids", row, model), -1
     return named
-
-
-def _count(scoring: Scoring, stop: int) -> int:
-    return (stop - scoring.start) * (1 + scoring.columns.top_k + scoring.columns.named)
-
-
-def _check_score_count(count: int) -> None:
-    if count > MAX_SCORES:
-        raise InvalidRequestError(
-            f"The request asks for over {MAX_SCORES} scores (positions × alternatives). "
-            "Split it, or lower top_k or max_tokens."
-        )

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -11,7 +12,12 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from splitfill.errors import InvalidRequestError
+from router import work
+from splitfill.errors import InvalidRequestError, SplitfillError
+
+# Pieces of output, a few for each message, before the first look at how long the text has become.
+_FIRST_LOOK = 1 << 15
+_Look = Callable[[str], object]
 
 
 class ChatTemplate:
@@ -25,7 +31,8 @@ class ChatTemplate:
         # On first use: a model whose template is broken can still serve the other routes.
         self._compile = cache(sandbox.from_string)
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], look: _Look = len) -> str:
+        """`look` gets the start of a long conversation now and then, and may refuse it."""
         source = (variables.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise InvalidRequestError(
@@ -33,14 +40,23 @@ class ChatTemplate:
             )
         known = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
         try:
-            return self._compile(source).render(known)
+            pieces, next_look = [], _FIRST_LOOK
+            for piece in self._compile(source).generate(known):
+                work.spend(64 + 8 * len(piece))
+                pieces.append(piece)
+                if len(pieces) == next_look:
+                    look("".join(pieces))
+                    next_look *= 2
+            return "".join(pieces)
+        except SplitfillError:
+            raise
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The model's chat template fails on these messages: {error}") from None
 
-    def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any], look: _Look = len) -> str:
         """Up to the end of the last message's content, for the model to continue it."""
         content, mark = messages[-1].get("content") or "", uuid.uuid4().hex
-        text = self.render([*messages[:-1], messages[-1] | {"content": f"{content}{mark} "}], variables)
+        text = self.render([*messages[:-1], messages[-1] | {"content": f"{content}{mark} "}], variables, look)
         before, found, after = text.rpartition(mark)
         if not found:
             raise InvalidRequestError("The chat template leaves out the last message, so it cannot be continued.")

@@ -2,17 +2,25 @@
 
 import codecs
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from common.protocol.records import Tokens
+from router import work
+from router.text.windows import WINDOW_CHARS, windows
 from splitfill.errors import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# What the tokenizer allocates for a byte of text, when each is a token.
+_TOKENIZER_BYTES = 512
+_DECODED_TOKENS = 4096
 
 
 class Vocabulary:
@@ -31,6 +39,10 @@ class Vocabulary:
         for tokenizer in (self._tokenizer, self._continuing):
             tokenizer.no_truncation()
             tokenizer.no_padding()
+        # What the tokenizer puts before and after a text, such as BOS.
+        sample = self._tokenizer.encode("a")
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
+        self._before, self._after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         outer = description.get("decoder") or {}
         decoders = {step.get("type"): step for step in outer.get("decoders", [outer])}
         added = self._tokenizer.get_added_tokens_decoder()
@@ -57,46 +69,85 @@ class Vocabulary:
         self._texts = np.array([data.decode(errors="replace") for data in self.token_bytes], object)
         self._is_partial = np.array(["\ufffd" in text for text in self._texts])
 
-    def encode(self, text: str, add_special_tokens: bool, continues: bool = False) -> tuple[list[int], list[str]]:
-        """Token ids, and the piece of the text as it was given that each stands for.
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool,
+        continues: bool = False,
+        most_tokens: float = math.inf,
+        with_cuts: bool = True,
+    ) -> tuple[Tokens, Tokens | None]:
+        """Token ids, and where in the text each token's piece ends.
 
         A text that `continues` another does not get the space that some tokenizers put before a first word.
+        Raises TooLongError if the text proves to have over `most_tokens` before its end is reached.
         """
         tokenizer = self._continuing if continues else self._tokenizer
-        encoding = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # frees the GIL
-        if not encoding.ids:
-            return [], []
-        starts, ends = np.array(encoding.offsets).T
-        # Tokens that split a character all claim it; the last of them gets it. Added tokens claim nothing.
-        next_starts = np.append(np.where(ends[1:] > 0, starts[1:], len(text)), len(text))
-        cuts = np.maximum.accumulate(np.minimum(ends, next_starts)).tolist()
-        cuts[-1] = len(text)
-        return encoding.ids, [text[start:stop] for start, stop in zip([0, *cuts], cuts, strict=False)]
+
+        def tokenize(piece: str, add_special_tokens: bool = False) -> Any:
+            work.borrow(_TOKENIZER_BYTES * len(piece.encode()))
+            return tokenizer.encode_batch([piece], add_special_tokens=add_special_tokens)[0]  # frees the GIL
+
+        ids, offsets = [], []
+
+        def keep(new_ids: list[int], new_offsets: list[tuple[int, int]], start: int = 0) -> None:
+            work.spend(4 * (len(new_ids) + len(new_offsets)))
+            ids.append(np.array(new_ids, np.int32))
+            offsets.append(np.fromiter(chain.from_iterable(new_offsets), np.int32) + start)
+
+        if len(text) <= WINDOW_CHARS:
+            whole = tokenize(text, add_special_tokens)
+            keep(whole.ids, whole.offsets if with_cuts else [])
+        else:
+            before, after = (self._before, self._after) if add_special_tokens else ([], [])
+            keep(before, [(0, 0)] * len(before))
+            for (start, _, encoding), own in windows(text, tokenize, most_tokens):
+                keep(encoding.ids[own], encoding.offsets[own] if with_cuts else [], start)
+            keep(after, [(0, 0)] * len(after))
+        work.borrow(sum(each.nbytes for each in (*ids, *offsets, *offsets)))
+        return np.concatenate(ids), _cuts(np.concatenate(offsets), len(text)) if with_cuts else None
 
     def names(self, tokens: Sequence[int]) -> list[str]:
         """As tokenizer.json spells them."""
         return [self._tokenizer.id_to_token(token) or "" for token in tokens]
 
-    def prompt_texts(self, tokens: Sequence[int]) -> list[str]:
-        ids = np.asarray(tokens)
-        texts: list[str] = self._texts[ids].tolist()
-        at = 0
-        for start in np.flatnonzero(self._is_partial[ids]).tolist():
-            if start >= at:
-                at = self._decode_run(tokens, start, texts)
-        if self._strips_space:
-            first = next((at for at, token in enumerate(tokens) if token not in self.special), 0)
-            texts[first] = texts[first].removeprefix(" ")
-        return texts
+    def prompt_texts(self, tokens: Sequence[int] | Tokens) -> list[str]:
+        return list(chain.from_iterable(self.decode(np.asarray(tokens))))
 
-    def _decode_run(self, tokens: Sequence[int], start: int, texts: list[str]) -> int:
-        """Corrects `texts` from a token that is no text by itself, until one ends a character. Returns the next."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for at in range(start, len(tokens)):
-            texts[at] = decoder.decode(self.token_bytes[tokens[at]], final=at == len(tokens) - 1)
-            if not decoder.getstate()[0]:
-                break
-        return at + 1
+    def decode(self, tokens: Tokens) -> Iterator[list[str]]:
+        """The text that each token adds, a few thousand at a time."""
+        decoder, strips_space = codecs.getincrementaldecoder("utf-8")("replace"), self._strips_space
+        for first in range(0, len(tokens), _DECODED_TOKENS):
+            ids = tokens[first : first + _DECODED_TOKENS]
+            texts: list[str] = self._texts[ids].tolist()
+            at = 0
+            # From a token that is no text by itself, the decoder takes over until one ends a character.
+            for start in [0, *np.flatnonzero(self._is_partial[ids]).tolist()]:
+                if start < at:
+                    continue
+                for at in range(start + 1, len(ids) + 1):
+                    texts[at - 1] = decoder.decode(self.token_bytes[ids[at - 1]], final=first + at == len(tokens))
+                    if not decoder.getstate()[0]:
+                        break
+            if strips_space:
+                word = next((at for at, token in enumerate(ids.tolist()) if token not in self.special), None)
+                if word is not None:
+                    texts[word], strips_space = texts[word].removeprefix(" "), False
+            yield texts
+
+
+def cut(text: str, cuts: Tokens) -> list[str]:
+    """The piece of the text, as it was given, that each token stands for."""
+    stops = cuts.tolist()
+    return [text[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def _cuts(offsets: Tokens, length: int) -> Tokens:
+    """Tokens that split a character all claim it; the last of them gets it. Added tokens claim nothing."""
+    starts, ends = offsets[::2], offsets[1::2]
+    cuts = np.full(len(ends), length, np.int32)
+    cuts[:-1] = np.maximum.accumulate(np.minimum(ends[:-1], np.where(ends[1:] > 0, starts[1:], length)))
+    return cuts
 
 
 def _without_prefix(step: Any) -> Any:

@@ -1,23 +1,18 @@
-"""Reads a JSON body within its limits, and checks it against a schema."""
+"""Checks a JSON body against a schema."""
 
+import mmap
 import re
+from array import array
 from typing import Annotated, Any, TypeVar
 
-import numpy as np
-import orjson
-from fastapi import Request
-from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
 
-from router.requests.validation import MAX_BODY_BYTES, MAX_TOKENS, within
+from router import work
+from router.api.http.json_pieces import load
+from router.requests.validation import MAX_PROMPTS
 from splitfill.errors import InvalidRequestError
 
-MAX_NESTING = 64
-# Parsed, a string, array or object takes up to thirty times the bytes that it came in.
-MAX_CONTAINERS = 1 << 20
-MAX_VALUES = MAX_TOKENS + MAX_CONTAINERS
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_MODEL_BYTES = 2048
 _NAME_OF_FORM = re.compile(r"^(str|int|bool)$|[A-Z\[-]")
 
 # Fields that we do not implement are refused, except where their value changes nothing: these at any value,
@@ -46,11 +41,26 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "output_mode": ("tokens",),
 }
 
+
+def _give_way(value: Any) -> Any:
+    """Only while pydantic calls Python can another thread have the GIL."""
+    work.check()
+    return value
+
+
+def _unless_packed(value: Any, validate: Any) -> Any:
+    return _give_way(value) if isinstance(value, array) else validate(value)
+
+
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Item = TypeVar("Item")
 # It stops at the first bad item: an error for each would take more memory than the list.
 Many = Annotated[list[Item], Field(fail_fast=True)]
-Ids = Many[StrictInt]
+Each = Annotated[Item, AfterValidator(_give_way)]
+PerPrompt = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_PROMPTS)]
+# In a long body it is an array, not a list.
+Ids = Annotated[Many[StrictInt], WrapValidator(_unless_packed)]
+Biases = Annotated[dict[Int64, Each[float]], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -61,41 +71,26 @@ class Body(BaseModel):
     def _without_nulls_or_unknown_fields(cls, content: Any) -> Any:
         if not isinstance(content, dict):
             return content
-        # Clients send null for "use the default", but to these two it means "as many as fit".
-        given = {k: v for k, v in content.items() if v is not None or k in ("max_tokens", "max_new_tokens")}
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name in sorted(given.keys() - known - _IRRELEVANT):
-            if given[name] not in (None, *_NEUTRAL.get(name, ())) and (given[name] or name not in _OFF):
+        known, given = {field.alias or name for name, field in cls.model_fields.items()}, {}
+        for name, value in content.items():
+            # Clients send null for "use the default", but to these two it means "as many as fit".
+            if name in known and (value is not None or name in ("max_tokens", "max_new_tokens")):
+                given[name] = value
+            elif (
+                name not in _IRRELEVANT and value not in (None, *_NEUTRAL.get(name, ())) and (value or name not in _OFF)
+            ):
                 raise InvalidRequestError(
                     f"The field {name[:100]!r} is not supported here. Leave it out; /docs lists each route's fields."
                 )
-        return {name: given[name] for name in given.keys() & known}
+        work.spend(_MODEL_BYTES)
+        return given
 
 
 Schema = TypeVar("Schema", bound=Body)
 
 
-async def receive(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split it into several requests.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise InvalidRequestError("The body was cut short.") from None
-    return data
-
-
-def parse(data: bytearray, schema: type[Schema]) -> Schema:
-    _check_structure(data)
-    try:
-        content = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+def parse(data: bytes | mmap.mmap, size: int, schema: type[Schema]) -> Schema:
+    content = load(data, size)
     if not isinstance(content, dict):
         raise InvalidRequestError("The body must be a JSON object.")
     try:
@@ -115,19 +110,3 @@ def _explained(errors: ValidationError, schema: type[Body]) -> InvalidRequestErr
         return InvalidRequestError(f"{field} must be {expected}.")
     place = ".".join(str(step) for step in fault["loc"] if not _NAME_OF_FORM.search(str(step)))
     return InvalidRequestError(f"{place[:200]}: {fault['msg']}.")
-
-
-def _check_structure(data: bytearray) -> None:
-    """Measures the body without parsing it."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    skeleton = data.translate(None, _ALL_BUT_STRUCTURE)
-    if len(skeleton) <= MAX_NESTING:
-        return
-    within("The number of strings in the body", skeleton.count(b'"') // 2, 0, MAX_CONTAINERS)
-    outside_strings = b"".join(skeleton.split(b'"')[::2])
-    within("The number of values in the body", outside_strings.count(b","), 0, MAX_VALUES)
-    brackets = np.frombuffer(outside_strings.translate(None, b","), np.uint8)
-    within("The number of arrays and objects in the body", len(brackets) // 2, 0, MAX_CONTAINERS)
-    depths = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum()
-    within("The nesting of the body", depths.max(initial=0), 0, MAX_NESTING)

@@ -1,50 +1,61 @@
 """OpenAI's POST /v1/chat/completions, with vLLM's extensions."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, NotRequired
 
-import orjson
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, with_config
+from typing_extensions import TypedDict  # pydantic does not take Python 3.11's
 
-from router.api.http.bodies import Body, Int64, Many
+from router import work
+from router.api.http.bodies import Body, Each, Int64, Many
+from router.api.http.json_pieces import load
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
-from router.requests.validation import ServedModel
+from router.requests.query import Prompt
+from router.requests.validation import ServedModel, prompt_tokens
 from splitfill.errors import InvalidRequestError
 
+_MESSAGE_BYTES = 256
 
-class Message(BaseModel):
+
+@with_config(ConfigDict(extra="allow"))
+class Message(TypedDict):
     """Its other fields, such as `name`, go to the template as they are."""
 
-    model_config = ConfigDict(extra="allow")
-
     role: str
-    content: str | Many[dict[str, Any]] | None = None
-    tool_calls: Many[dict[str, Any]] | None = None
+    content: NotRequired[str | Many[Each[dict[str, Any]]] | None]
+    tool_calls: NotRequired[Many[Each[dict[str, Any]]] | None]
 
-    def for_template(self) -> dict[str, Any]:
-        if self.content is None and self.role in ("system", "user"):
-            raise InvalidRequestError(f"A {self.role} message has no content. Put its text in the field 'content'.")
-        content = self.content or ""
-        if isinstance(content, list):
-            if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
-                raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
-            content = "\n".join(part["text"] for part in content)
-        message = self.model_dump(exclude_none=True, exclude={"content"})
-        for call in message.get("tool_calls", ()):  # OpenAI sends arguments as JSON text, and templates want an object
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                call["function"]["arguments"] = orjson.loads(call["function"]["arguments"])
-        return message | {"content": content}
+
+def for_template(given: dict[str, Any]) -> dict[str, Any]:
+    work.spend(_MESSAGE_BYTES)
+    if len(given) == 2 and isinstance(given.get("content"), str):
+        return given
+    if given.get("content") is None and given["role"] in ("system", "user"):
+        raise InvalidRequestError(f"A {given['role']} message has no content. Put its text in the field 'content'.")
+    content = given.get("content") or ""
+    if isinstance(content, list):
+        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
+            raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
+        content = "\n".join(part["text"] for part in content)
+    message = {name: value for name, value in given.items() if value is not None and name != "content"}
+    for call in message.get("tool_calls", ()):  # OpenAI sends arguments as JSON text, and templates want an object
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+            text = call["function"]["arguments"].encode()
+            call["function"]["arguments"] = load(text, len(text), verbatim=True)
+    return message | {"content": content}
 
 
 class Conversation(Body):
-    messages: Many[Message] = Field(default=[])
+    messages: Many[Annotated[Message, AfterValidator(for_template)]] = Field(default=[])
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default={})
 
-    def text(self, model: ServedModel) -> str:
+    def text(self, model: ServedModel, look: Callable[[str], object]) -> str:
+        """`look` may refuse a long conversation by its start."""
         if not self.messages:
             raise InvalidRequestError("The request has no messages. Send at least one.")
         if self.continue_final_message and self.add_generation_prompt:
@@ -52,8 +63,8 @@ class Conversation(Body):
         opens_turn = self.add_generation_prompt is not False and not self.continue_final_message
         assert model.chat_template
         render = model.chat_template.render_unfinished if self.continue_final_message else model.chat_template.render
-        messages = [message.for_template() for message in self.messages]
-        return render(messages, {"add_generation_prompt": opens_turn} | self.chat_template_kwargs)
+        messages: Any = self.messages
+        return render(messages, {"add_generation_prompt": opens_turn} | self.chat_template_kwargs, look)
 
 
 class ChatRequest(Conversation, CallFields, SamplingFields):
@@ -73,7 +84,11 @@ class Chat(OpenAiStyle[ChatRequest]):
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         scores = body.prompt_scores(), body.output_scores(body.top_logprobs if body.logprobs else None)
-        self.translate([body.text(model)], *scores, add_special_tokens=body.add_special_tokens)
+
+        def look(start: str) -> None:
+            prompt_tokens(Prompt(start, False), "The start of the conversation", model, may_be_empty=True)
+
+        self.translate([body.text(model, look)], *scores, add_special_tokens=body.add_special_tokens)
         as_ids = body.return_tokens_as_token_ids
         self._shapes = Logprobs(model.vocabulary, body.top_logprobs, body.logprob_token_ids, as_ids)
         self._begun: set[int] = set()

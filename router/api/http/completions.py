@@ -14,7 +14,7 @@ from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
 from router.requests.reading import Span
-from router.requests.validation import MAX_PROMPTS, ServedModel, within
+from router.requests.validation import ServedModel
 
 
 class CompletionRequest(CallFields, SamplingFields):
@@ -33,7 +33,6 @@ class Completions(OpenAiStyle[CompletionRequest]):
         prompts: Any = body.prompt
         if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
             prompts = [prompts]
-        within("The number of prompts", len(prompts) or 1, 1, MAX_PROMPTS)
         prompt_scores = body.prompt_scores(body.logprobs if body.echo else None)
         output_scores = body.output_scores(body.logprobs)
         self.translate(prompts, prompt_scores, output_scores, add_special_tokens=body.add_special_tokens)

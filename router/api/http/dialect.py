@@ -2,27 +2,25 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Generic, TypeVar
-
-from google.protobuf.message import Message
-from starlette.exceptions import HTTPException
+from collections.abc import AsyncIterator, Iterable
+from typing import Generic
 
 from router.api.http.bodies import Schema
 from router.api.http.encoding import encode, encode_events, in_slices
 from router.api.http.results import SPAN_BYTES, Results, gather
-from router.requests.calls import Call, Calls, Part
-from router.requests.validation import MAX_BODY_BYTES, ServedModel, within
-from splitfill.v1 import inference_pb2 as pb
-
-_Message = TypeVar("_Message", bound=Message)
+from router.requests.calls import Call, Calls, Jobs, Part
+from router.requests.query import Query
+from router.requests.validation import ServedModel
+from splitfill.errors import NotFoundError
 
 
 class Dialect(ABC, Generic[Schema]):
     """One request in a dialect. Subclasses translate it as they are made."""
 
-    requests: list[pb.GenerateRequest]
+    queries: list[Query]
     call: Call
+    # How much more there is to tokenize than the body holds.
+    repeated_bytes = 0
 
     def __init__(self, body: Schema, model: ServedModel) -> None:
         self.body, self.model, self.created = body, model, int(time.time())
@@ -30,8 +28,8 @@ class Dialect(ABC, Generic[Schema]):
         # The client's name for the request, if the body has one.
         self.offered_id: str | None = getattr(body, "request_id", None)
 
-    async def start(self, calls: Calls, call_id: str) -> Call:
-        return await calls.start(*self.requests, call_id=call_id)
+    def jobs(self, calls: Calls) -> Jobs:
+        return calls.jobs(self.queries)
 
     @abstractmethod
     def document(self, results: list[Results]) -> object:
@@ -67,13 +65,4 @@ class Dialect(ABC, Generic[Schema]):
 
 def check_model(asked: str | None, model: ServedModel) -> None:
     if asked and asked != model.name:
-        raise HTTPException(404, f"The model {asked[:200]!r} is not served here. Ask for {model.name!r}.")
-
-
-def bounded(messages: Iterable[_Message]) -> Iterator[_Message]:
-    """For messages that each repeat a part of the body, and so could be far larger than it."""
-    size = 0
-    for message in messages:
-        size += message.ByteSize()
-        within("The size in bytes of the request, with shared parts counted for each prompt", size, 0, MAX_BODY_BYTES)
-        yield message
+        raise NotFoundError(f"The model {asked[:200]!r} is not served here. Ask for {model.name!r}.")

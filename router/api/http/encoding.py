@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 _SLICE_S = 0.002
-# Stands for an Array until it is reached. JSON never has this byte.
+# Stands for an Array or Text until it is reached. JSON never has this byte.
 _HOLE = b"\0"
 
 
@@ -20,19 +20,31 @@ class Array:
     runs: Iterable[list[Any]]
 
 
-def encode(value: object, inside: slice = slice(None)) -> Iterator[bytes]:
-    arrays: list[Array] = []
+@dataclass
+class Text:
+    """A JSON string that comes in pieces. It can be encoded once."""
 
-    def defer(array: Array) -> orjson.Fragment:
-        arrays.append(array)
+    pieces: Iterable[str]
+
+
+def encode(value: object, inside: slice = slice(None)) -> Iterator[bytes]:
+    deferred: list[Array | Text] = []
+
+    def defer(long: Array | Text) -> orjson.Fragment:
+        deferred.append(long)
         return orjson.Fragment(_HOLE)
 
     text = orjson.dumps(value, defer, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS)[inside]
     first, *rest = text.split(_HOLE)
     yield first
-    for array, following in zip(arrays, rest, strict=True):
+    for long, following in zip(deferred, rest, strict=True):
+        if isinstance(long, Text):
+            yield b'"'
+            yield from (orjson.dumps(piece)[1:-1] for piece in long.pieces)
+            yield b'"' + following
+            continue
         yield b"["
-        for count, run in enumerate(filter(None, array.runs)):
+        for count, run in enumerate(filter(None, long.runs)):
             yield b"," if count else b""
             yield from encode(run, slice(1, -1))
         yield b"]" + following

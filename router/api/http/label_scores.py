@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from router import work
 from router.api.http.bodies import Body, Ids, Many
-from router.api.http.dialect import Dialect, bounded
+from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import finite
 from router.api.http.results import Results
-from router.requests.calls import Call, Calls
+from router.requests.calls import Calls, Jobs
 from router.requests.items import prepare_items
-from router.requests.validation import MAX_PROMPTS, ServedModel, within
-from splitfill import _messages
+from router.requests.query import Item, Lazy, Prompt
+from router.requests.validation import MAX_NAMED_IDS, MAX_PROMPTS, ServedModel, check_salt, checked_ids, within
 from splitfill.errors import InvalidRequestError
+from splitfill.v1 import inference_pb2 as pb
 
 
 class LabelScoreRequest(Body):
@@ -38,18 +40,37 @@ class LabelScores(Dialect[LabelScoreRequest]):
         query: Any = body.query
         items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
         within("The number of items", len(items), 1, MAX_PROMPTS)
-        if type(items[0]) is not type(query):
+        if isinstance(items[0], str) != isinstance(query, str):
             raise InvalidRequestError("query and items must both be text, or both be token ids.")
         if body.temperature != 1 and not body.apply_softmax:
             raise InvalidRequestError("temperature only applies with apply_softmax. Set it to true.")
-        self._request = _messages.items_request([], [[]] * len(items), body.label_token_ids, cache_salt=body.cache_salt)
-        # Joined before they are tokenized, as SGLang does. The prefix cache still computes the query once.
-        prompts = (_messages.prompt_message(item + query if body.item_first else query + item, True) for item in items)
-        for item, prompt in zip(self._request.items, bounded(prompts), strict=True):
-            item.continuation.CopyFrom(prompt)
+        check_salt(body.cache_salt)
+        self._request = pb.ScoreItemsRequest(cache_salt=body.cache_salt)
+        labels: Any = body.label_token_ids
+        per_item = bool(labels) and not isinstance(labels[0], int)
+        if not all(labels if per_item else [labels]):
+            raise InvalidRequestError("A list of label ids is empty. Give at least one.")
+        if not per_item:
+            within("The number of label ids", len(labels), 0, MAX_NAMED_IDS)
+            self._request.label_ids.extend(checked_ids("label_token_ids", labels, model).tolist())
+        elif len(labels) != len(items):
+            raise InvalidRequestError(f"There are {len(labels)} lists of label ids for {len(items)} items. Match them.")
 
-    async def start(self, calls: Calls, call_id: str) -> Call:
-        return await calls.start_prepared(partial(prepare_items, self._request, self.model), call_id)
+        def item(index: int) -> Item:
+            """Joined before they are tokenized, as SGLang does. The prefix cache still computes the query once."""
+            first, second = (items[index], query) if body.item_first else (query, items[index])
+            if isinstance(query, str):
+                work.borrow(4 * (len(first) + len(second)))
+            else:
+                within(f"The length of the query with item {index}", len(first) + len(second), 0, model.max_model_len)
+            joined = first + second if isinstance(query, str) else [*first, *second]
+            return Item(Prompt(joined, True), labels[index] if per_item else ())
+
+        self._items = Lazy(item, range(len(items)))
+        self.repeated_bytes = len(items) * (64 + len(query))
+
+    def jobs(self, calls: Calls) -> Jobs:
+        return partial(prepare_items, self._request, self.model, items=self._items)
 
     def document(self, results: list[Results]) -> object:
         logprobs = [each.prompt[-1].records["named_logprobs"][-1] for each in results]

@@ -26,6 +26,13 @@ class Metrics(Collector):
         dispatcher, statistics = self._calls.dispatcher, self._calls.statistics
         yield GaugeMetricFamily("splitfill_ready", "Whether /ready answers 200.", self._calls.obstacle() is None)
         yield GaugeMetricFamily("splitfill_open_prompts", "Prompts that the router holds.", dispatcher.open_requests)
+        budget = self._calls.budget
+        for name, meaning, value in (
+            ("bytes", "What the router may hold for requests (--memory-budget-mib).", budget.limit_bytes),
+            ("used_bytes", "What requests are charged now.", budget.used_bytes),
+            ("waiting", "Requests that wait for memory.", budget.waiting),
+        ):
+            yield GaugeMetricFamily(f"splitfill_memory_budget_{name}", meaning, value)
         requests = CounterMetricFamily("splitfill_requests", "Requests, by how they ended.", labels=["outcome"])
         for outcome, count in statistics.requests.items():
             requests.add_metric([outcome], count)

@@ -7,16 +7,16 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
-from router.api.http.bodies import Body, Ids, Int64, Many
+from router.api.http.bodies import Biases, Body, Ids, Int64, Many
 from router.api.http.dialect import Dialect, check_model
 from router.api.http.encoding import Array
 from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
-from router.requests.validation import ServedModel, within
-from splitfill import _messages
+from router.requests.query import Prompt, Query
+from router.requests.validation import MAX_PROMPTS, ServedModel, distinct_ids, within
 from splitfill.errors import InvalidRequestError
-from splitfill.options import Prompt, Sampling, ScoreOptions
+from splitfill.options import Sampling, ScoreOptions, TokenIds
 
 
 class SamplingFields(Body):
@@ -30,7 +30,7 @@ class SamplingFields(Body):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Int64, float] | None = None
+    logit_bias: Biases | None = None
     seed: Int64 | None = None
     min_tokens: Int64 = 0
     ignore_eos: bool = False
@@ -93,21 +93,24 @@ class OpenAiStyle(Dialect[Schema]):
 
     def translate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[str | TokenIds],
         prompt_scores: ScoreOptions | None,
         output_scores: ScoreOptions | None,
-        **arguments: bool,
+        add_special_tokens: bool = True,
+        return_text: bool = True,
     ) -> None:
-        request = _messages.generate_request(
-            prompts,
+        within("The number of prompts", len(prompts) or 1, 1, MAX_PROMPTS)
+        self._stop_ids = distinct_ids("stop_token_ids", self.fields.stop_token_ids, self.model)
+        query = Query(
+            [Prompt(prompt, add_special_tokens) for prompt in prompts],
             self.fields.sampling(),
             prompt_scores,
             output_scores,
-            skip_special_tokens=self.fields.skip_special_tokens,
-            cache_salt=self.body.cache_salt,
-            **arguments,
+            return_text,
+            self.fields.skip_special_tokens,
+            self.body.cache_salt,
         )
-        self.requests = [request]
+        self.queries = [query]
 
     @abstractmethod
     def head(self) -> dict[str, Any]:
@@ -137,7 +140,7 @@ class OpenAiStyle(Dialect[Schema]):
         for number in self.choices_with_news(results):
             index, output = results.index * self.fields.n + number, results.outputs.get(number, Spans())
             stopped_by = output[-1].stopped_by if output else None
-            named_stop = isinstance(stopped_by, str) or stopped_by in self.fields.stop_token_ids
+            named_stop = isinstance(stopped_by, str) or stopped_by in self._stop_ids
             ending = {"finish_reason": output.finish_reason, "stop_reason": stopped_by if named_stop else None}
             ids = {"token_ids": output.token_ids} if self.body.return_token_ids else {}
             yield {"index": index} | self.choice(results, index, output) | ids | ending

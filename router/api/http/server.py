@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -15,26 +16,25 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from router.api.http.bodies import Body, parse, receive
+from router.api import open_files
+from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
 from router.api.http.completions import CompletionRequest, Completions
-from router.api.http.dialect import Dialect
+from router.api.http.connections import timed_protocol
+from router.api.http.exchange import Exchange, Translate
 from router.api.http.gate import Gate
 from router.api.http.label_scores import LabelScoreRequest, LabelScores
 from router.api.http.metrics import Metrics
 from router.api.http.sglang import Sglang, SglangRequest
 from router.api.http.token_api import TokenApi, TokenRequest
 from router.api.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from router.api.http.transport import CallResponse, error_response, json_response
+from router.api.http.transport import error_response, json_response
 from router.fleet.placement import Peer
-from router.requests.calls import Calls, request_id
-from router.requests.validation import ServedModel
+from router.requests.calls import Calls
 from splitfill.errors import SplitfillError, StartupError
 from splitfill.settings import Settings
 
-# Given a body and the model, it makes a Dialect or the whole reply.
-_Translate = Callable[[Any, ServedModel], object]
-_ROUTES: list[tuple[str, str, type[Body], _Translate]] = [
+_ROUTES: list[tuple[str, str, type[Body], Translate]] = [
     ("/v1/completions", "Score or continue prompts (OpenAI, vLLM)", CompletionRequest, Completions),
     ("/v1/chat/completions", "Answer messages (OpenAI, vLLM)", ChatRequest, Chat),
     ("/inference/v1/generate", "Token ids in and out (vLLM)", TokenRequest, TokenApi),
@@ -43,8 +43,6 @@ _ROUTES: list[tuple[str, str, type[Body], _Translate]] = [
     ("/tokenize", "Text or messages to token ids (vLLM)", TokenizeRequest, tokenize),
     ("/detokenize", "Token ids to text (vLLM)", DetokenizeRequest, detokenize),
 ]
-# A larger body is parsed on a thread, so that it holds up no stream.
-_INLINE_BYTES = 1 << 14
 _SCHEMAS = "#/components/schemas/{model}"
 
 
@@ -52,7 +50,7 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     app = FastAPI(title="Splitfill", redoc_url=None)
     with contextlib.suppress(PackageNotFoundError):
         app.version = version("splitfill")
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(Gate, settings=settings)
     model, dispatcher, started = calls.model, calls.dispatcher, int(time.time())
 
     @app.exception_handler(SplitfillError)
@@ -72,7 +70,7 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     for path, summary, schema, translate in _ROUTES:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
         described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate))
+        app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate, settings))
     app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
 
     @app.post("/flush_cache")  # SGLang's name
@@ -121,24 +119,9 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     return app
 
 
-def _endpoint(calls: Calls, schema: type[Body], translate: _Translate) -> Callable[[Request], Any]:
-    def read(data: bytearray) -> object:
-        return translate(parse(data, schema), calls.model)
-
-    async def answer(request: Request) -> Response:
-        try:
-            data = await receive(request)
-            outcome = read(data) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(read, data)
-        except (SplitfillError, HTTPException) as error:
-            status = error.status_code if isinstance(error, HTTPException) else error.http_status
-            calls.refused(request.state.request_id, status)
-            raise
-        if not isinstance(outcome, Dialect):
-            return json_response(outcome)
-        if outcome.offered_id:
-            request.state.request_id = request_id(outcome.offered_id)
-        call = await outcome.start(calls, request.state.request_id)
-        return CallResponse(call, outcome.reply(call), events=outcome.streams)
+def _endpoint(calls: Calls, schema: type[Body], translate: Translate, settings: Settings) -> Callable[[], Any]:
+    async def answer() -> Response:
+        return Exchange(calls, schema, translate, settings.stall_timeout)
 
     return answer
 
@@ -188,11 +171,13 @@ async def serving_http(calls: Calls, settings: Settings, grace_s: float) -> Asyn
         build_app(calls, settings),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
+        # The other files are for gRPC's clients and the workers.
+        http=timed_protocol(settings, most_connections=open_files.limit() * 7 // 8),
         ws="none",
         log_config=None,
         access_log=False,
         lifespan="off",
-        timeout_keep_alive=75,  # longer than clients keep idle connections, so none is closed under a request
+        timeout_keep_alive=math.ceil(settings.idle_timeout),
         timeout_graceful_shutdown=int(grace_s),
     )
     server = _Server(config)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from common.protocol.jobs import PROMPT
-from router.api.http.bodies import Body, Ids, Int64, Many
-from router.api.http.dialect import Dialect, bounded
+from router.api.http.bodies import Biases, Body, Ids, Int64, Many, PerPrompt
+from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import finite
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
+from router.requests.query import Prompt, Query
 from router.requests.reading import Span
 from router.requests.validation import MAX_PROMPTS, ServedModel, within
-from splitfill import _messages
 from splitfill.errors import InvalidRequestError
-from splitfill.options import Prompt, Sampling, ScoreOptions
-from splitfill.v1 import inference_pb2 as pb
+from splitfill.options import Sampling, ScoreOptions, TokenIds
 
 
 class SglangSamplingParams(Body):
@@ -34,7 +34,7 @@ class SglangSamplingParams(Body):
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     n: Int64 = 1
-    logit_bias: dict[Int64, float] | None = None
+    logit_bias: Biases | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int64 | None = None
@@ -43,18 +43,22 @@ class SglangSamplingParams(Body):
     presence_penalty: float = 0.0
     repetition_penalty: float | None = None
 
+    def sampling(self) -> Sampling:
+        alike = {name: getattr(self, name) for name in Sampling.__annotations__}
+        return replace(Sampling(**alike), stop=self.stop or ())
+
 
 class SglangRequest(Body):
     """In a batch, an option is one value for all prompts or a list with one for each."""
 
     text: str | Many[str] | None = Field(default=None, description="a string or a list of strings")
     input_ids: Ids | Many[Ids] | None = Field(default=None, description="a list of token ids or a list of such lists")
-    sampling_params: SglangSamplingParams | Many[SglangSamplingParams] = SglangSamplingParams()
+    sampling_params: SglangSamplingParams | PerPrompt[SglangSamplingParams] = SglangSamplingParams()
     rid: str | Many[str] | None = None
     cache_salt: str | Many[str] = ""
-    return_logprob: bool | Many[bool] = False
-    logprob_start_len: Int64 | Many[Int64] = -1
-    top_logprobs_num: Int64 | Many[Int64] = 0
+    return_logprob: bool | PerPrompt[bool] = False
+    logprob_start_len: Int64 | PerPrompt[Int64] = -1
+    top_logprobs_num: Int64 | PerPrompt[Int64] = 0
     token_ids_logprob: Ids | Many[Ids] = Field(default=[])
     token_ids_logprob_rows: Many[Ids] | None = None
     return_text_in_logprobs: bool = False
@@ -68,7 +72,7 @@ class Sglang(Dialect[SglangRequest]):
         if (body.text is None) == (body.input_ids is None):
             raise InvalidRequestError("Give either text or input_ids.")
         batched = isinstance(given, list) and not (given and isinstance(given[0], int))
-        self._prompts: list[Prompt] = given if batched else [given]
+        self._prompts: list[str | TokenIds] = given if batched else [given]
         within("The number of prompts", len(self._prompts), 1, MAX_PROMPTS)
         if body.token_ids_logprob_rows is not None and (
             batched or body.token_ids_logprob or not body.return_logprob or self._option("logprob_start_len", 0) < 0
@@ -78,9 +82,11 @@ class Sglang(Dialect[SglangRequest]):
                 "and excludes token_ids_logprob."
             )
         self.offered_id = self._option("rid", 0)
-        self.requests = list(bounded(map(self._request, range(len(self._prompts)))))
+        params = body.sampling_params
+        self._sampling = None if isinstance(params, list) else params.sampling()
+        self.queries = list(map(self._query, range(len(self._prompts))))
         # Where each prompt's choices begin in the reply.
-        self._firsts = np.cumsum([0, *(request.sampling.n for request in self.requests)]).tolist()
+        self._firsts = list(accumulate((query.sampling.n for query in self.queries), initial=0))
         self._listed = batched or self._firsts[-1] > 1
         self._so_far: dict[int, Results] = {}
 
@@ -100,13 +106,13 @@ class Sglang(Dialect[SglangRequest]):
 
     def _option(self, name: str, index: int) -> Any:
         value = getattr(self.body, name)
-        if not isinstance(value, list) or (name == "token_ids_logprob" and not (value and isinstance(value[0], list))):
+        if not isinstance(value, list) or (name == "token_ids_logprob" and (not value or isinstance(value[0], int))):
             return value
         if len(value) != len(self._prompts):
             raise InvalidRequestError(f"{name} has {len(value)} entries for {len(self._prompts)} prompts. Match them.")
         return value[index]
 
-    def _request(self, index: int) -> pb.GenerateRequest:
+    def _query(self, index: int) -> Query:
         option = partial(self._option, index=index)
         params, start, rows = option("sampling_params"), option("logprob_start_len"), self.body.token_ids_logprob_rows
         prompt_scores = output_scores = None
@@ -118,10 +124,9 @@ class Sglang(Dialect[SglangRequest]):
                 prompt_scores = replace(scores, start=start + 1, named_ids_by_position=rows)
             elif start >= 0:
                 prompt_scores = replace(scores, start=start)
-        sampling = Sampling(**{name: getattr(params, name) for name in Sampling.__annotations__})
-        return _messages.generate_request(
-            [self._prompts[index]],
-            replace(sampling, stop=params.stop or ()),
+        return Query(
+            [Prompt(self._prompts[index], True)],
+            self._sampling or params.sampling(),
             prompt_scores,
             output_scores,
             skip_special_tokens=params.skip_special_tokens,

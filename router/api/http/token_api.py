@@ -2,17 +2,21 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from router.api.http.bodies import Ids, Int64, Many
+from router.api.http.encoding import Text
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
-from router.requests.validation import ServedModel
+from router.requests.query import Lazy
+from router.requests.validation import MAX_NAMED_IDS, ServedModel, within
 from splitfill.errors import InvalidRequestError
 
 _PADDING = -1
@@ -38,8 +42,7 @@ class TokenApi(OpenAiStyle[TokenRequest]):
         prompt_scores = asked.prompt_scores(None if self._rows is None else 0)
         if prompt_scores and self._rows is not None:
             self._check_rows(self._rows, len(body.token_ids) - prompt_scores.start)
-            named = [[0 if token == _PADDING else token for token in row] for row in self._rows]
-            prompt_scores = replace(prompt_scores, named_ids_by_position=named)
+            prompt_scores = replace(prompt_scores, named_ids_by_position=Lazy(_without_padding, self._rows))
         output_scores = asked.output_scores(0 if asked.logprob_token_ids else asked.logprobs)
         self._shapes = output_scores and Logprobs(None, asked.logprobs, asked.logprob_token_ids)
         output_scores = output_scores and replace(output_scores, rank=True)
@@ -55,7 +58,7 @@ class TokenApi(OpenAiStyle[TokenRequest]):
     def beside_choices(self, results: Results) -> dict[str, Any]:
         beside = super().beside_choices(results)
         if self._rows is not None:
-            beside["prompt_token_id_logprobs"] = _named_scores(results.prompt, self._rows)
+            beside["prompt_token_id_logprobs"] = Text(_in_base64(_named_scores(results.prompt, self._rows)))
         return beside if self.streams else {"prompt_logprobs": None} | beside
 
     def _check_rows(self, rows: list[list[int]], positions: int) -> None:
@@ -68,13 +71,29 @@ class TokenApi(OpenAiStyle[TokenRequest]):
             )
 
 
-def _named_scores(prompt: Spans, rows: list[list[int]]) -> str:
-    """A float32 .npy file in base64."""
+def _without_padding(row: list[int]) -> list[int]:
+    within("The number of named ids at a position", len(row), 0, MAX_NAMED_IDS)
+    return [0 if token == _PADDING else token for token in row] if _PADDING in row else row
+
+
+def _named_scores(prompt: Spans, rows: list[list[int]]) -> Iterator[bytes]:
+    """A float32 .npy file."""
     scored = [span.records["named_logprobs"] for span in prompt if span.scored]
-    scores = np.concatenate(scored) if scored else np.empty((0, 0), np.float32)
-    for its_scores, row in zip(scores, rows, strict=True):
+    header, shape = io.BytesIO(), (len(rows), scored[0].shape[1] if scored else 0)
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    yield header.getvalue()
+    for scores, row in zip(chain.from_iterable(scored), rows, strict=True):
         if _PADDING in row:
-            its_scores[np.flatnonzero(np.equal(row, _PADDING))] = -np.inf
-    file = io.BytesIO()
-    np.save(file, scores, allow_pickle=False)
-    return base64.b64encode(file.getbuffer()).decode()
+            scores = scores.copy()
+            scores[np.flatnonzero(np.equal(row, _PADDING))] = -np.inf
+        yield scores.tobytes()
+
+
+def _in_base64(pieces: Iterator[bytes]) -> Iterator[str]:
+    rest = b""
+    for piece in pieces:
+        rest += piece
+        whole = len(rest) - len(rest) % 3
+        yield base64.b64encode(rest[:whole]).decode()
+        rest = rest[whole:]
+    yield base64.b64encode(rest).decode()

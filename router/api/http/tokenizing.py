@@ -1,14 +1,17 @@
 """vLLM's POST /tokenize and /detokenize."""
 
+from router import work
 from router.api.http.bodies import Body, Ids
 from router.api.http.chat import Conversation
 from router.api.http.dialect import check_model
+from router.api.http.encoding import Array, Text
 from router.requests.validation import ServedModel, checked_ids, within
 from router.text.vocabulary import Vocabulary
 from splitfill.errors import InvalidRequestError
 
 # Characters or tokens. It is far above any context, since clients tokenize a text to learn how to cut it.
 MAX_TOKENIZED = 1 << 22
+_RUN_TOKENS = 4096
 
 
 class TokenizeRequest(Conversation):
@@ -27,19 +30,25 @@ def tokenize(body: TokenizeRequest, model: ServedModel) -> object:
     vocabulary = _vocabulary(body.model, model)
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequestError("Give either prompt or messages.")
-    text = body.text(model) if body.prompt is None else body.prompt
-    within("The number of characters to tokenize", len(text), 0, MAX_TOKENIZED)
+    text = body.text(model, _check_length) if body.prompt is None else body.prompt
+    _check_length(text)
     add_special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-    ids, _ = vocabulary.encode(text, add_special_tokens)
-    names = vocabulary.names(ids) if body.return_token_strs else None
-    return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": names}
+    ids, _ = vocabulary.encode(text, add_special_tokens, with_cuts=False)
+    runs = [ids[start : start + _RUN_TOKENS] for start in range(0, len(ids), _RUN_TOKENS)]
+    names = Array(vocabulary.names(run.tolist()) for run in runs) if body.return_token_strs else None
+    tokens = Array(run.tolist() for run in runs)
+    return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
 
 
 def detokenize(body: DetokenizeRequest, model: ServedModel) -> object:
     vocabulary = _vocabulary(body.model, model)
     within("The number of tokens", len(body.tokens), 0, MAX_TOKENIZED)
-    checked_ids("tokens", body.tokens, model)
-    return {"prompt": "".join(vocabulary.prompt_texts(body.tokens)) if body.tokens else ""}
+    work.spend(4 * len(body.tokens))
+    return {"prompt": Text(map("".join, vocabulary.decode(checked_ids("tokens", body.tokens, model))))}
+
+
+def _check_length(text: str) -> None:
+    within("The number of characters to tokenize", len(text), 0, MAX_TOKENIZED)
 
 
 def _vocabulary(asked: str | None, model: ServedModel) -> Vocabulary:

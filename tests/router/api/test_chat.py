@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from common.checkpoint import Checkpoint
-from router.api.http.chat import Message
+from router.api.http.chat import for_template
 from router.text.chat_template import ChatTemplate
 from splitfill import InvalidRequestError, Settings
 from tests.support import oracle
@@ -144,5 +144,5 @@ def test_a_bad_request_is_told_why(cluster, body, cause):
     ids=["plain", "deep", "half a character"],
 )
 def test_a_tool_calls_arguments_reach_the_template_parsed_or_as_they_are(arguments, parsed):
-    message = Message(role="assistant", tool_calls=[{"function": {"arguments": arguments}}]).for_template()
+    message = for_template({"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]})
     assert message["tool_calls"][0]["function"]["arguments"] == (json.loads(arguments) if parsed else arguments)

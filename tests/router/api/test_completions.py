@@ -132,7 +132,7 @@ def test_defaults_that_clients_send_change_nothing(cluster):
         ({"prompt": [1.5]}, "prompt must be"),
         ({"prompt": [VOCAB_SIZE]}, "outside the vocabulary"),
         ({"prompt": [-1]}, "outside the vocabulary"),
-        ({"prompt": [2**63]}, "wrong type or size"),
+        ({"prompt": [2**63]}, "far outside the vocabulary"),
         ({"prompt": [1] * (MAX_LEN + 1)}, "--max-model-len"),
         ({"max_tokens": MAX_LEN}, "lower max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.text.output_text import OutputText
-from router.text.vocabulary import Vocabulary
+from router.text.vocabulary import Vocabulary, cut
 from splitfill import StartupError
 from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -34,7 +34,8 @@ def written(vocabulary, tokens, stops=()):
 
 @given(text=TEXTS.filter(bool), special=st.booleans())
 def test_pieces_join_to_the_text(vocabulary, text, special):
-    ids, pieces = vocabulary.encode(text, special)
+    ids, cuts = vocabulary.encode(text, special)
+    pieces = cut(text, cuts)
     assert len(ids) == len(pieces)
     assert "".join(pieces) == text
 
@@ -54,8 +55,8 @@ def test_any_ids_get_the_texts_of_a_decoder_that_reads_them_in_turn(vocabulary, 
 
 
 def test_a_split_character_belongs_to_its_last_token(vocabulary):
-    ids, pieces = vocabulary.encode("你好", add_special_tokens=False)
-    assert pieces[-6:] == vocabulary.prompt_texts(ids)[-6:] == ["", "", "你", "", "", "好"]
+    ids, cuts = vocabulary.encode("你好", add_special_tokens=False)
+    assert cut("你好", cuts)[-6:] == vocabulary.prompt_texts(ids)[-6:] == ["", "", "你", "", "", "好"]
 
 
 def test_every_id_has_a_label_of_its_own(vocabulary):

@@ -1,0 +1,55 @@
+"""What a client asks for, whatever API it came through. Nothing here has been checked yet."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from splitfill.options import Sampling, ScoreOptions, TokenIds
+
+Element = TypeVar("Element")
+
+
+class Prompt(NamedTuple):
+    content: str | TokenIds
+    # None leaves it to the prompt's place in the request.
+    add_special_tokens: bool | None = None
+
+
+class Query(NamedTuple):
+    """Queries of one call that have the same object as a setting get the same object in their jobs."""
+
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    prompt_scores: ScoreOptions | None = None
+    output_scores: ScoreOptions | None = None
+    return_text: bool = True
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+
+
+class Item(NamedTuple):
+    continuation: Prompt
+    # In place of the request's, unless it is empty.
+    label_ids: TokenIds
+
+
+class Lazy(Sequence[Element]):
+    """Makes each element as it is read, so that a request past a limit is refused before most of it exists."""
+
+    def __init__(self, make: Callable[[Any], Element], sources: Sequence[Any]) -> None:
+        self._make, self._sources = make, sources
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(self._sources[index])
+
+
+def prompt_of(message: Any) -> Prompt:
+    """From the public API's message."""
+    special = message.add_special_tokens if message.HasField("add_special_tokens") else None
+    return Prompt(message.text if message.HasField("text") else message.tokens.ids, special)
+
+
+def item_of(message: Any) -> Item:
+    return Item(prompt_of(message.continuation), message.label_ids)

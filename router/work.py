@@ -1,0 +1,89 @@
+"""Long work for a request: on a thread, in pieces, within its claim, and only while its client is there.
+
+A thread shares the GIL with the event loop, so no single call into C may take long. Between two such calls the work
+says what it is about to allocate, and that is also where abandoned work stops.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from copy import copy
+from typing import Any, TypeVar
+
+from router.budget import Claim
+from splitfill.errors import SplitfillError
+
+Result = TypeVar("Result")
+
+# Work on this little input is done on the event loop, which is quicker than a thread.
+INLINE_BYTES = 4096
+# Few threads, since each takes turns with the event loop. Long work has its own, so short work never waits for it.
+_SHORT_BYTES = 256 << 10
+_SHORT, _LONG = ThreadPoolExecutor(4, "short-work"), ThreadPoolExecutor(2, "long-work")
+# Numbers in one call into C.
+_PIECE = 1 << 16
+
+_claim: ContextVar[Claim | None] = ContextVar("claim", default=None)
+
+
+class _AbandonedError(SplitfillError):
+    """The client has left."""
+
+
+async def run(claim: Claim, input_bytes: int, work: Callable[[], Result]) -> Result:
+    outcome: Result | SplitfillError
+    if input_bytes <= INLINE_BYTES:
+        outcome = _attempt(claim, work)
+    else:
+        started = (_SHORT if input_bytes <= _SHORT_BYTES else _LONG).submit(_attempt, claim, work)
+        claim.thread = asyncio.wrap_future(started)
+        try:
+            outcome = await asyncio.shield(claim.thread)
+            claim.thread = None
+        finally:
+            started.cancel()  # if it still waits for a thread
+    if isinstance(outcome, SplitfillError):
+        raise copy(outcome)
+    return outcome
+
+
+def _attempt(claim: Claim, work: Callable[[], Result]) -> Result | SplitfillError:
+    token = _claim.set(claim)
+    try:
+        check()
+        return work()
+    except SplitfillError as error:
+        return copy(error)  # without its traceback, whose frames would keep what the work allocated
+    finally:
+        _claim.reset(token)
+
+
+def check() -> None:
+    """Stops the work if its client has left."""
+    if (claim := _claim.get()) and claim.closed:
+        raise _AbandonedError
+
+
+def spend(size: int) -> None:
+    """Call before allocating what the request keeps."""
+    if claim := _claim.get():
+        check()
+        claim.spend(size)
+
+
+def borrow(size: int) -> None:
+    """Call before allocating what is freed again within this piece of work."""
+    if claim := _claim.get():
+        check()
+        claim.budget.take(claim, claim.spent + size)
+
+
+def pieces(values: Any) -> Iterator[tuple[int, Any]]:
+    """Slices of a long sequence, and where each starts."""
+    if len(values) <= _PIECE:
+        yield 0, values
+        return
+    for start in range(0, len(values), _PIECE):
+        check()
+        yield start, values[start : start + _PIECE]
