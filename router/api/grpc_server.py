@@ -34,6 +34,8 @@ _REPLY_BYTES = 1 << 20
 _PENDING_CALLS = 100_000
 # What a client may send of a message before the router reads it.
 _WINDOW_BYTES = 256 << 10
+# HTTP/2 lets this much leave before a client reads.
+_NEVER_STALLS_BYTES = 16 << 10
 # A message that takes longer than this to arrive is charged as the largest that there can be.
 _PROMPT_ARRIVAL_S = 0.25
 _REASON_CODES: dict[str | None, Any] = {name: code for code, name in FINISH_REASONS.items()}
@@ -58,9 +60,7 @@ def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Se
     service = _Inference(calls, settings)
     # On the wire one message is a stream of one. As a stream, it is read when the handler says so, and not parsed.
     handlers: dict[str, Any] = {
-        method.name: grpc.stream_stream_rpc_method_handler(
-            partial(service.answer, getattr(pb, method.input_type.name)), None, lambda reply: reply.SerializeToString()
-        )
+        method.name: grpc.stream_stream_rpc_method_handler(partial(service.answer, getattr(pb, method.input_type.name)))
         for method in pb.DESCRIPTOR.services_by_name["Inference"].methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
@@ -77,7 +77,7 @@ class _Inference:
         # gRPC tells a message's size only once it is here, so only a few at a time are read before they are charged.
         self._uncharged = asyncio.Semaphore(max(2, calls.budget.limit_bytes // (4 * MAX_BODY_BYTES)))
 
-    async def Describe(self) -> pb.ModelInfo:
+    async def _describe(self) -> pb.ModelInfo:
         model = self._calls.model
         return pb.ModelInfo(
             name=model.name,
@@ -86,7 +86,7 @@ class _Inference:
             has_tokenizer=model.vocabulary is not None,
         )
 
-    async def FlushCache(self) -> pb.FlushCacheReply:
+    async def _flush_cache(self) -> pb.FlushCacheReply:
         self._calls.dispatcher.fleet.flush_cache()
         return pb.FlushCacheReply()
 
@@ -98,14 +98,13 @@ class _Inference:
             with closing(self._calls.budget.claim()) as claim:
                 if kind in (pb.DescribeRequest, pb.FlushCacheRequest):
                     await self._receive(context, claim)
-                    await context.write(await (self.Describe() if kind is pb.DescribeRequest else self.FlushCache()))
+                    reply = await (self._describe() if kind is pb.DescribeRequest else self._flush_cache())
+                    await context.write(reply.SerializeToString())
                     return
                 with self._calls.admitting(call_id):
                     call, replies = await deadline.meet(self._start(kind, context, claim, call_id, deadline))
                 with closing(call):
-                    async for reply in replies(call):
-                        async with asyncio.timeout(self._stall_s):
-                            await context.write(reply)
+                    await self._send(context, replies(call))
         except SplitfillError as error:
             _fail(context, error)
         except TimeoutError:
@@ -113,6 +112,17 @@ class _Inference:
             _fail(context, DeadlineExceededError(f"The client read nothing for {self._stall_s:g} s (--stall-timeout)."))
         except LINK_ERRORS:
             pass  # the client has left
+
+    async def _send(self, context: Any, replies: AsyncIterator[Any]) -> None:
+        first = True
+        async for reply in replies:
+            data = reply.SerializeToString()
+            async with asyncio.timeout(self._stall_s):
+                # gRPC cannot end a call whose headers wait in a stalled write.
+                if first and len(data) > _NEVER_STALLS_BYTES:
+                    await context.send_initial_metadata(())
+                await context.write(data)
+            first = False
 
     async def _start(
         self, kind: Any, context: Any, claim: Claim, call_id: str, deadline: Deadline

@@ -7,6 +7,7 @@ integers become arrays, which take a tenth of the memory.
 import contextlib
 import mmap
 import re
+import struct
 from array import array
 from typing import Any
 
@@ -156,7 +157,7 @@ class _Parser:
             nesting = depth + int(_STEP[np.frombuffer(brackets, np.uint8)].cumsum().max())
         self._count(strings, max(0, containers - 1), commas, nesting)
         # An array would take true for 1.
-        pack = pack and not strings and b"e" not in text
+        pack = pack and not strings and b"{" not in brackets and b"e" not in text
         size = (4 * len(text) if strings else 0) + _STRING_BYTES * strings + _CONTAINER_BYTES * containers
         work.spend(size + (8 if pack else _VALUE_BYTES) * commas)
         try:
@@ -165,10 +166,8 @@ class _Parser:
             raise self._invalid(error.msg, error.pos) from None
         if pack and value:
             try:
-                return (
-                    array("i", value) if containers == 1 else [array("i", row) if row != [] else row for row in value]
-                )
-            except (TypeError, OverflowError):
+                return _packed(value) if containers == 1 else [_packed(row) for row in value]
+            except (TypeError, struct.error):
                 work.spend(_VALUE_BYTES * commas)
         return value
 
@@ -183,6 +182,10 @@ class _Parser:
 
     def _invalid(self, cause: str, offset: int = 0) -> InvalidRequestError:
         return InvalidRequestError(f"The body is not valid JSON in UTF-8: {cause}, near byte {self._at + offset}.")
+
+
+def _packed(numbers: list[int]) -> "array[int]":
+    return array("i", struct.pack(f"{len(numbers)}i", *numbers))  # twice as fast as from the list
 
 
 def _length(pattern: re.Pattern[bytes], piece: bytes) -> int:

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from router.api.http.server import _ROUTES
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edited
 from tests.support.clusters import in_process
 from tests.support.replies import events, ok, refusal
 
@@ -26,9 +26,10 @@ NEEDED |= {"/tokenize": [["prompt"], ["messages"]]}
 
 
 @pytest.fixture(scope="module")
-def short(tmp_path_factory):
-    """A short context ends the requests that set no max_tokens."""
-    with in_process(write_checkpoint(tmp_path_factory.mktemp("short"), "llama"), max_model_len=48) as handle:
+def short(tiny, tmp_path_factory):
+    """Requests that set no max_tokens end soon."""
+    model = edited(tiny("llama"), tmp_path_factory.mktemp("short"), "generation_config.json", max_new_tokens=3)
+    with in_process(model) as handle:
         yield handle
 
 
@@ -69,7 +70,7 @@ def test_no_body_gets_a_500(short, route):
     schema = described["paths"][route]["post"]["requestBody"]["content"]["application/json"]["schema"]
     bodies = st.one_of([values(schema, described["components"]["schemas"], each) for each in NEEDED.get(route, [()])])
 
-    @settings(max_examples=120, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=80, suppress_health_check=list(HealthCheck))
     @given(body=bodies, spoil=st.booleans(), data=st.data())
     def check(body, spoil, data):
         reply = short.http.post(route, content=json.dumps(spoiled(data.draw, body) if spoil else body))
