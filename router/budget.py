@@ -77,7 +77,7 @@ class Budget:
             if is_next and self._grant(claim, size, within_share=True):
                 return
         if not claim.size and self._waiting[large] >= self._most_waiting[large]:
-            raise self._refusal()
+            raise self.refusal()
         granted = asyncio.get_running_loop().create_future()
         heapq.heappush(queue, (claim.age, size, claim, granted))
         self._waiting[large] += 1
@@ -91,8 +91,8 @@ class Budget:
     def take(self, claim: "Claim", size: int, within_share: bool = False) -> None:
         """Grows a claim that cannot wait, or refuses it."""
         with self._lock:
-            if size > claim.size and not self._grant(claim, size, within_share):
-                raise self._refusal()
+            if size > claim.size and not claim.closed and not self._grant(claim, size, within_share):
+                raise self.refusal()
 
     def shrink(self, claim: "Claim", size: int) -> None:
         with self._lock:
@@ -135,7 +135,7 @@ class Budget:
             self._used[size > SMALL_BYTES] += size
         claim.size = size
 
-    def _refusal(self) -> OverloadedError:
+    def refusal(self) -> OverloadedError:
         return OverloadedError(
             f"The server's {self.limit_bytes >> 20} MiB for requests are taken. "
             "Try again later, or start it with a larger --memory-budget-mib."

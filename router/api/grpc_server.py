@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
-from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,15 +14,16 @@ from common.net.links import LINK_ERRORS, new_server
 from common.net.security import Guard
 from common.protocol.jobs import PROMPT
 from router import work
+from router.api.grpc_arrivals import WINDOW_BYTES, Arrivals
 from router.api.grpc_messages import Received, varint
 from router.budget import Claim
 from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
 from router.requests.reading import Span
-from router.requests.sizes import CALL_BYTES, GROWTH
+from router.requests.sizes import GROWTH
 from router.requests.validation import MAX_BODY_BYTES
 from splitfill._messages import FINISH_REASONS
-from splitfill.errors import DeadlineExceededError, InvalidRequestError, SplitfillError
+from splitfill.errors import DeadlineExceededError, SplitfillError
 from splitfill.settings import Settings
 from splitfill.v1 import inference_pb2 as pb
 
@@ -32,12 +32,8 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _REPLY_BYTES = 1 << 20
 # gRPC cancels calls at random once this many wait to be accepted; its default is 1,000.
 _PENDING_CALLS = 100_000
-# What a client may send of a message before the router reads it.
-_WINDOW_BYTES = 256 << 10
 # HTTP/2 lets this much leave before a client reads.
 _NEVER_STALLS_BYTES = 16 << 10
-# A message that takes longer than this to arrive is charged as the largest that there can be.
-_PROMPT_ARRIVAL_S = 0.25
 _REASON_CODES: dict[str | None, Any] = {name: code for code, name in FINISH_REASONS.items()}
 _Replies = Callable[[Call], AsyncIterator[Any]]
 
@@ -53,7 +49,7 @@ def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Se
             ("grpc.max_connection_idle_ms", int(1000 * settings.idle_timeout)),
             ("grpc.server_handshake_timeout_ms", int(1000 * settings.idle_timeout)),
             ("grpc.http2.bdp_probe", 0),  # it would widen the window to megabytes
-            ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+            ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
         ],
         guard,
     )
@@ -74,8 +70,7 @@ class _Inference:
     def __init__(self, calls: Calls, settings: Settings) -> None:
         self._calls = calls
         self._stall_s = min(settings.stall_timeout, settings.request_timeout or settings.stall_timeout)
-        # gRPC tells a message's size only once it is here, so only a few at a time are read before they are charged.
-        self._uncharged = asyncio.Semaphore(max(2, calls.budget.limit_bytes // (4 * MAX_BODY_BYTES)))
+        self._arrivals = Arrivals(calls.budget, settings)
 
     async def _describe(self) -> pb.ModelInfo:
         model = self._calls.model
@@ -97,7 +92,7 @@ class _Inference:
         try:
             with closing(self._calls.budget.claim()) as claim:
                 if kind in (pb.DescribeRequest, pb.FlushCacheRequest):
-                    await self._receive(context, claim)
+                    await self._arrivals.read(context, claim)
                     reply = await (self._describe() if kind is pb.DescribeRequest else self._flush_cache())
                     await context.write(reply.SerializeToString())
                     return
@@ -127,7 +122,7 @@ class _Inference:
     async def _start(
         self, kind: Any, context: Any, claim: Claim, call_id: str, deadline: Deadline
     ) -> tuple[Call, _Replies]:
-        calls, data = self._calls, await self._receive(context, claim)
+        calls, data = self._calls, await self._arrivals.read(context, claim)
         size = len(data)
         await claim.reserve((1 + GROWTH) * size)
         received = await work.run(claim, size, partial(Received, kind, data, calls.model))
@@ -138,44 +133,6 @@ class _Inference:
         query = received.query()
         replies = partial(_replies, with_outputs=kind is pb.GenerateRequest, with_text=query.return_text)
         return await calls.start(calls.jobs([query]), size, claim, call_id, deadline), replies
-
-    async def _receive(self, context: Any, claim: Claim) -> bytes:
-        claim.spent = CALL_BYTES
-        await claim.reserve(0)
-        await self._uncharged.acquire()
-        loop, charged, refusal = asyncio.get_running_loop(), False, None
-
-        def charge_or_end() -> None:
-            nonlocal charged, refusal
-            try:
-                claim.budget.take(claim, CALL_BYTES + MAX_BODY_BYTES, within_share=True)
-            except SplitfillError as error:
-                refusal = copy(error)
-                if not stall.expired():
-                    stall.reschedule(loop.time())
-            else:
-                charged = True
-                self._uncharged.release()
-
-        late = loop.call_later(_PROMPT_ARRIVAL_S, charge_or_end)
-        try:
-            async with asyncio.timeout(self._stall_s) as stall:
-                data: Any = await context.read()
-        except TimeoutError:
-            if refusal:
-                raise copy(refusal) from None
-            raise DeadlineExceededError(
-                f"The request took over {self._stall_s:g} s to come (--stall-timeout)."
-            ) from None
-        finally:
-            late.cancel()
-            if not charged:
-                self._uncharged.release()
-        if data is grpc.aio.EOF:
-            raise InvalidRequestError("The call has no request.")
-        if len(data) > _WINDOW_BYTES:  # it is in memory, so it cannot wait uncharged
-            claim.budget.take(claim, CALL_BYTES + len(data), within_share=True)
-        return bytes(data)
 
 
 def _fail(context: Any, error: SplitfillError) -> None:

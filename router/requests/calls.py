@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -109,10 +109,13 @@ class Deadline:
     async def meet(self, step: Awaitable[Result]) -> Result:
         if self.at_s is None:
             return await step
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(self.at_s):
+        try:
+            async with asyncio.timeout_at(self.at_s) as timeout:
                 return await step
-        raise self.error
+        except TimeoutError:
+            if timeout.expired():
+                raise self.error from None
+            raise
 
 
 class Call:

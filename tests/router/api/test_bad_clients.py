@@ -102,6 +102,13 @@ def test_more_work_than_the_budget_holds_just_queues(tight):
     assert ok(tight.complete(prompt=[1], max_tokens=0, metadata="x" * (20 * MIB)))["usage"]["prompt_tokens"] == 1
 
 
+def test_more_grpc_calls_than_the_budget_holds_just_queue(tight):
+    request = pb.ScoreRequest(prompts=[{"tokens": {"ids": [1] * 30}}], options={"top_k": 333}).SerializeToString()
+    with grpc.insecure_channel(tight.grpc_address) as channel:
+        calls = [channel.unary_stream("/splitfill.v1.Inference/Score")(request) for _ in range(300)]
+        assert [list(map(pb.Reply.FromString, call))[-1].parts[-1].usage.prompt_tokens for call in calls] == [30] * 300
+
+
 def test_a_long_output_is_charged_as_it_comes_and_read_in_pieces(tight, monkeypatch):
     sampling = Sampling(max_tokens=60, n=3, seed=1, ignore_eos=True, stop=["never"])
     expected = [choice.text for choice in tight.client.generate([1], sampling).choices]
