@@ -22,7 +22,7 @@ INLINE_BYTES = 4096
 _SHORT_BYTES = 256 << 10
 _SHORT, _LONG = ThreadPoolExecutor(4, "short-work"), ThreadPoolExecutor(2, "long-work")
 # Numbers in one call into C.
-_PIECE = 1 << 16
+_PIECE = 1 << 18
 
 _claim: ContextVar[Claim | None] = ContextVar("claim", default=None)
 
