@@ -46,6 +46,7 @@ def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Se
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
             ("grpc.server.max_pending_requests", _PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+            ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds; the default cancels a burst at 30
             ("grpc.max_connection_idle_ms", int(1000 * settings.idle_timeout)),
             ("grpc.server_handshake_timeout_ms", int(1000 * settings.idle_timeout)),
             ("grpc.http2.bdp_probe", 0),  # it would widen the window to megabytes
@@ -109,15 +110,30 @@ class _Inference:
             pass  # the client has left
 
     async def _send(self, context: Any, replies: AsyncIterator[Any]) -> None:
-        first = True
-        async for reply in replies:
-            data = reply.SerializeToString()
-            async with asyncio.timeout(self._stall_s):
-                # gRPC cannot end a call whose headers wait in a stalled write.
-                if first and len(data) > _NEVER_STALLS_BYTES:
-                    await context.send_initial_metadata(())
-                await context.write(data)
-            first = False
+        """Raises TimeoutError when a write stalls. One timer watches them all, since one for each would slow tokens."""
+        loop, first = asyncio.get_running_loop(), True
+        writing_since_s: float | None = None
+
+        def look() -> None:
+            nonlocal timer
+            due_s = (writing_since_s or loop.time()) + self._stall_s
+            if due_s <= loop.time():
+                stall.reschedule(due_s)
+            else:
+                timer = loop.call_at(due_s, look)
+
+        timer = loop.call_later(self._stall_s, look)
+        try:
+            async with asyncio.timeout(None) as stall:
+                async for reply in replies:
+                    data, writing_since_s = reply.SerializeToString(), loop.time()
+                    # gRPC cannot end a call whose headers wait in a stalled write.
+                    if first and len(data) > _NEVER_STALLS_BYTES:
+                        await context.send_initial_metadata(())
+                    await context.write(data)
+                    first, writing_since_s = False, None
+        finally:
+            timer.cancel()
 
     async def _start(
         self, kind: Any, context: Any, claim: Claim, call_id: str, deadline: Deadline
