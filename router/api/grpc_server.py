@@ -113,6 +113,7 @@ class _Inference:
         """Raises TimeoutError when a write stalls. One timer watches them all, since one for each would slow tokens."""
         loop, first = asyncio.get_running_loop(), True
         writing_since_s: float | None = None
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer

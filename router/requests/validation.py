@@ -114,10 +114,12 @@ class _JobMaker:
 
     def sampling(self, query: Query) -> Sampling:
         asked, model = query.sampling, self._model
+        repeated = id(asked) in self._shared
         sampling = self._once(asked, partial(_sampling, asked, model))
         if model.denoises and asked.max_tokens != 0:
             _check_denoising(query, model)
-        return sampling if asked.seed is not None else replace(sampling, seed=random.getrandbits(63))
+        # Each query draws a seed of its own.
+        return replace(sampling, seed=random.getrandbits(63)) if repeated and asked.seed is None else sampling
 
     def job(
         self, query: Query, sampling: Sampling, prompt: Prompt, name: str, lease: Lease
@@ -342,7 +344,7 @@ def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
     return Sampling(
         min_tokens=asked.min_tokens,
         stop_ids=frozenset(stop_ids),
-        seed=asked.seed or 0,
+        seed=random.getrandbits(63) if asked.seed is None else asked.seed,
         temperature=temperature if temperature >= _COLDEST else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=setting("top_p", 1.0, 0, 1),
