@@ -1,6 +1,8 @@
 """The public gRPC API."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from functools import lru_cache, partial
 from typing import Any
@@ -11,44 +13,67 @@ from grpc_reflection.v1alpha import reflection
 from common.net.links import LINK_ERRORS, new_server
 from common.net.security import Guard
 from common.protocol.jobs import PROMPT
-from router.requests.calls import Call, Calls, Part, request_id
+from router import work
+from router.api.grpc_arrivals import WINDOW_BYTES, Arrivals
+from router.api.grpc_messages import Received, varint
+from router.budget import Claim
+from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
 from router.requests.reading import Span
+from router.requests.sizes import GROWTH
 from router.requests.validation import MAX_BODY_BYTES
 from splitfill._messages import FINISH_REASONS
-from splitfill.errors import SplitfillError
+from splitfill.errors import DeadlineExceededError, SplitfillError
+from splitfill.settings import Settings
 from splitfill.v1 import inference_pb2 as pb
-from splitfill.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 # A batch can be twice this, and stock clients take 4 MiB.
 _REPLY_BYTES = 1 << 20
 # gRPC cancels calls at random once this many wait to be accepted; its default is 1,000.
 _PENDING_CALLS = 100_000
+# HTTP/2 lets this much leave before a client reads.
+_NEVER_STALLS_BYTES = 16 << 10
 _REASON_CODES: dict[str | None, Any] = {name: code for code, name in FINISH_REASONS.items()}
+_Replies = Callable[[Call], AsyncIterator[Any]]
+
+logger = logging.getLogger(__name__)
 
 
-def public_server(calls: Calls, guard: Guard) -> grpc.aio.Server:
+def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Server:
     server = new_server(
         [
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
             ("grpc.server.max_pending_requests", _PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+            ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds; the default cancels a burst at 30
+            ("grpc.max_connection_idle_ms", int(1000 * settings.idle_timeout)),
+            ("grpc.server_handshake_timeout_ms", int(1000 * settings.idle_timeout)),
+            ("grpc.http2.bdp_probe", 0),  # it would widen the window to megabytes
+            ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
         ],
         guard,
     )
-    add_InferenceServicer_to_server(_Inference(calls), server)
+    service = _Inference(calls, settings)
+    # On the wire one message is a stream of one. As a stream, it is read when the handler says so, and not parsed.
+    handlers: dict[str, Any] = {
+        method.name: grpc.stream_stream_rpc_method_handler(partial(service.answer, getattr(pb, method.input_type.name)))
+        for method in pb.DESCRIPTOR.services_by_name["Inference"].methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
     reflection.enable_server_reflection([SERVICE_NAME, "grpc.health.v1.Health", reflection.SERVICE_NAME], server)
     return server
 
 
-class _Inference(InferenceServicer):
-    """Handlers write instead of yielding: a generator's `finally` may wait for garbage collection."""
+class _Inference:
+    """The handler writes instead of yielding: a generator's `finally` may wait for garbage collection."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, settings: Settings) -> None:
         self._calls = calls
+        self._stall_s = min(settings.stall_timeout, settings.request_timeout or settings.stall_timeout)
+        self._arrivals = Arrivals(calls.budget, settings)
 
-    async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.ModelInfo:
+    async def _describe(self) -> pb.ModelInfo:
         model = self._calls.model
         return pb.ModelInfo(
             name=model.name,
@@ -57,51 +82,88 @@ class _Inference(InferenceServicer):
             has_tokenizer=model.vocabulary is not None,
         )
 
-    async def Score(self, request: pb.ScoreRequest, context: Any) -> None:  # type: ignore[override]
-        whole = pb.GenerateRequest(
-            prompts=request.prompts,
-            sampling=pb.Sampling(max_tokens=0, temperature=1),
-            prompt_scores=request.options,
-            return_text=request.return_text,
-            cache_salt=request.cache_salt,
-        )
-        await self._answer(whole, context, with_outputs=False)
-
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        await self._answer(request, context, with_outputs=True)
-
-    async def ScoreItems(self, request: pb.ScoreItemsRequest, context: Any) -> None:  # type: ignore[override]
-        jobs = partial(prepare_items, request, self._calls.model)
-        await _stream(partial(self._calls.start_prepared, jobs), item_scores, context)
-
-    async def FlushCache(self, request: pb.FlushCacheRequest, context: Any) -> pb.FlushCacheReply:
+    async def _flush_cache(self) -> pb.FlushCacheReply:
         self._calls.dispatcher.fleet.flush_cache()
         return pb.FlushCacheReply()
 
-    async def _answer(self, request: pb.GenerateRequest, context: Any, with_outputs: bool) -> None:
-        async def replies(call: Call) -> AsyncIterator[pb.Reply]:
-            async for batch in call.batches(_REPLY_BYTES):
-                reply = pb.Reply(request_id=call.id)
-                for part in batch:
-                    _add(reply, part, with_outputs, request.return_text)
-                yield reply
+    async def answer(self, kind: Any, _: object, context: Any) -> None:
+        call_id = request_id(dict(context.invocation_metadata()).get("x-request-id"))
+        context.set_trailing_metadata((("x-request-id", call_id),))
+        deadline = self._calls.deadline()
+        try:
+            with closing(self._calls.budget.claim()) as claim:
+                if kind in (pb.DescribeRequest, pb.FlushCacheRequest):
+                    await self._arrivals.read(context, claim)
+                    reply = await (self._describe() if kind is pb.DescribeRequest else self._flush_cache())
+                    await context.write(reply.SerializeToString())
+                    return
+                with self._calls.admitting(call_id):
+                    call, replies = await deadline.meet(self._start(kind, context, claim, call_id, deadline))
+                with closing(call):
+                    await self._send(context, replies(call))
+        except SplitfillError as error:
+            _fail(context, error)
+        except TimeoutError:
+            logger.warning("Dropped a client that read nothing for %g s (--stall-timeout).", self._stall_s)
+            _fail(context, DeadlineExceededError(f"The client read nothing for {self._stall_s:g} s (--stall-timeout)."))
+        except LINK_ERRORS:
+            pass  # the client has left
 
-        await _stream(partial(self._calls.start, request), replies, context)
+    async def _send(self, context: Any, replies: AsyncIterator[Any]) -> None:
+        """Raises TimeoutError when a write stalls. One timer watches them all, since one for each would slow tokens."""
+        loop, first = asyncio.get_running_loop(), True
+        writing_since_s: float | None = None
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            due_s = (writing_since_s or loop.time()) + self._stall_s
+            if due_s <= loop.time():
+                stall.reschedule(due_s)
+            else:
+                timer = loop.call_at(due_s, look)
+
+        timer = loop.call_later(self._stall_s, look)
+        try:
+            async with asyncio.timeout(None) as stall:
+                async for reply in replies:
+                    data, writing_since_s = reply.SerializeToString(), loop.time()
+                    # gRPC cannot end a call whose headers wait in a stalled write.
+                    if first and len(data) > _NEVER_STALLS_BYTES:
+                        await context.send_initial_metadata(())
+                    await context.write(data)
+                    first, writing_since_s = False, None
+        finally:
+            timer.cancel()
+
+    async def _start(
+        self, kind: Any, context: Any, claim: Claim, call_id: str, deadline: Deadline
+    ) -> tuple[Call, _Replies]:
+        calls, data = self._calls, await self._arrivals.read(context, claim)
+        size = len(data)
+        await claim.reserve((1 + GROWTH) * size)
+        received = await work.run(claim, size, partial(Received, kind, data, calls.model))
+        if kind is pb.ScoreItemsRequest:
+            items = received.items()
+            jobs = partial(prepare_items, received.message, calls.model, items=items)
+            return await calls.start(jobs, size + 64 * len(items), claim, call_id, deadline), item_scores
+        query = received.query()
+        replies = partial(_replies, with_outputs=kind is pb.GenerateRequest, with_text=query.return_text)
+        return await calls.start(calls.jobs([query]), size, claim, call_id, deadline), replies
 
 
-async def _stream(
-    start: Callable[..., Awaitable[Call]], messages: Callable[[Call], AsyncIterator[object]], context: Any
-) -> None:
-    call_id = request_id(dict(context.invocation_metadata()).get("x-request-id"))
-    context.set_trailing_metadata((("x-request-id", call_id),))
-    try:
-        with closing(await start(call_id=call_id)) as call:
-            async for message in messages(call):
-                await context.write(message)
-    except SplitfillError as error:
-        await context.abort(grpc.StatusCode[error.grpc_status], str(error))
-    except LINK_ERRORS:
-        pass  # the client has left
+def _fail(context: Any, error: SplitfillError) -> None:
+    """Not `abort`, whose exception would keep the request's memory until the next garbage collection."""
+    context.set_code(grpc.StatusCode[error.grpc_status])
+    context.set_details(str(error))
+
+
+async def _replies(call: Call, with_outputs: bool, with_text: bool) -> AsyncIterator[pb.Reply]:
+    async for batch in call.batches(_REPLY_BYTES):
+        reply = pb.Reply(request_id=call.id)
+        for part in batch:
+            _add(reply, part, with_outputs, with_text)
+        yield reply
 
 
 def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> None:
@@ -130,8 +192,4 @@ def _fill(message: pb.Span, span: Span, with_text: bool) -> None:
 
 @lru_cache(maxsize=4096)
 def _packed_header(field: str, size: int) -> bytes:
-    header = [pb.Span.DESCRIPTOR.fields_by_name[field].number << 3 | 2]
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size])
+    return varint(pb.Span.DESCRIPTOR.fields_by_name[field].number << 3 | 2) + varint(size)
