@@ -55,7 +55,8 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     if settings.log_requests:
         logging.getLogger(Calls.__module__).setLevel(logging.INFO)
     guard = public_guard(settings)
-    fleet = Fleet(checkpoint.fingerprint(), [], settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
+    lifecycle.fingerprint.update(checkpoint.fingerprint())
+    fleet = Fleet(lifecycle.fingerprint, [], settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)
@@ -103,7 +104,7 @@ async def _keep_time(calls: Calls, health: Any, lifecycle: Lifecycle, launched: 
             for service in ("", SERVICE_NAME):
                 await health.set(service, HealthCheckResponse.NOT_SERVING if obstacle else HealthCheckResponse.SERVING)
         if not lifecycle.ready.is_set() and all(peer.send for peer in peers):
-            if obstacle and launched:  # a launcher's workers will not be replaced by matching ones
+            if obstacle and launched:  # the launcher reports it, or replaces the workers that have older files
                 raise StartupError(obstacle)
             lifecycle.ready.set()
         await asyncio.sleep(_TICK_S)

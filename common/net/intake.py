@@ -1,5 +1,6 @@
 """The receiving end of prefill's shipments, in routers and decode workers alike."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +12,9 @@ from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import IntakeServicer
 
 Item = TypeVar("Item")
+
+# A delivery can hold tens of thousands. After this many, the event loop gets a turn.
+_FRAGMENTS_PER_TURN = 256
 
 
 class Staging(Protocol):
@@ -41,8 +45,10 @@ class Intake(IntakeServicer):
                         memory = await self._staging.map(StagingOffer(delivery.offer.handle, delivery.offer.token))
                     await context.write(pb.Receipt(mapped=memory is not None))
                     continue
-                for fragment in self._read(wire.read_fragment, delivery.fragments):
+                for count, fragment in enumerate(self._read(wire.read_fragment, delivery.fragments), 1):
                     self._receive(fragment)
+                    if count % _FRAGMENTS_PER_TURN == 0:
+                        await asyncio.sleep(0)
                 await self._take_frames(self._read(wire.read_frame, delivery.frames), memory)
                 await context.write(pb.Receipt())
         except LINK_ERRORS:

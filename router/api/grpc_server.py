@@ -17,6 +17,7 @@ from router import work
 from router.api.grpc_arrivals import WINDOW_BYTES, Arrivals
 from router.api.grpc_messages import Received, varint
 from router.budget import Claim
+from router.fleet import commands
 from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
 from router.requests.reading import Span
@@ -83,7 +84,7 @@ class _Inference:
         )
 
     async def _flush_cache(self) -> pb.FlushCacheReply:
-        self._calls.dispatcher.fleet.flush_cache()
+        await commands.flush_cache(self._calls.dispatcher)
         return pb.FlushCacheReply()
 
     async def answer(self, kind: Any, _: object, context: Any) -> None:

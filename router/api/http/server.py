@@ -29,6 +29,7 @@ from router.api.http.sglang import Sglang, SglangRequest
 from router.api.http.token_api import TokenApi, TokenRequest
 from router.api.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from router.api.http.transport import error_response, json_response
+from router.fleet import commands
 from router.fleet.placement import Peer
 from router.requests.calls import Calls
 from splitfill.errors import SplitfillError, StartupError
@@ -76,7 +77,7 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     @app.post("/flush_cache")  # SGLang's name
     @app.post("/reset_prefix_cache")  # vLLM's
     async def flush_cache() -> Response:
-        dispatcher.fleet.flush_cache()
+        await commands.flush_cache(dispatcher)
         return json_response({"status": "flushed"})
 
     @app.get("/v1/models")
