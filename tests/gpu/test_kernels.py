@@ -72,11 +72,12 @@ def test_experts(dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("does", ["stores", "rotates", "norms", "norms values"])
+@pytest.mark.parametrize("does", ["stores", "rotates", "norms", "norms values", "norms and turns a part"])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 16), (7, 1, 80), (2, 2, 256), (16, 8, 128)])
 def test_rotate_and_store(dtype, does, heads, kv_heads, dim):
     backend, ops, plain = twins(dtype)
     qkv, angles = noise(backend, 3, (heads + 2 * kv_heads) * dim), 3 * noise(backend, 3, dim // 2).float()
+    angles = angles[:, : dim // 8] if "part" in does else angles
     rotation = None if does == "stores" else 1.1 * torch.cat([angles.cos(), angles.sin()], 1)
     norms = HeadNorms(*noise(backend, 2, dim).float(), 1e-2, "values" in does) if "norms" in does else None
     pool, slots = noise(backend, 9, 3, kv_heads, dim), backend.device.to_device(np.array([7, 0, 4]))

@@ -52,20 +52,15 @@ class Indexer(nn.Module):
         self, x: Tensor, low_rank: Tensor, rotation: Tensor, stored: dict[str, Tensor], slots: Tensor
     ) -> Search:
         """Stores the rows' keys, and returns what they look for."""
-        key = self._rotate(self.k_norm(self.wk(x).float()), rotation)
+        key = rotate(self.k_norm(self.wk(x).float()), rotation)
         if self._config.fp8_keys:
             key, scales = quantise(key)
             stored["index_scale"].index_copy_(0, slots, scales)
         stored["index_key"].index_copy_(0, slots, key.to(stored["index_key"].dtype))
         queries = torch.unflatten(self.wq_b(low_rank), 1, (self._config.heads, -1))
         # The paper's constant factors are left out, since they change no order.
-        return Search(self._rotate(queries, rotation[:, None]), self.weights_proj(x), self._config.top_k)
+        return Search(rotate(queries, rotation[:, None]), self.weights_proj(x), self._config.top_k)
 
     @staticmethod
     def keys(context: dict[str, Tensor]) -> IndexKeys:
         return IndexKeys(context["index_key"], context.get("index_scale"))
-
-    def _rotate(self, vectors: Tensor, rotation: Tensor) -> Tensor:
-        rotary = vectors[..., : self._config.rotary_dim]
-        rotary.copy_(rotate(rotary, rotation))
-        return vectors

@@ -38,15 +38,17 @@ class Rope(Loadable):
         return step.rotations[self._config]
 
 
-def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int) -> RopeConfig:
-    """`settings` are `rope_parameters`, as transformers completes them."""
+def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int, partial: bool = False) -> RopeConfig:
+    """`settings` are `rope_parameters`, as transformers completes them. `partial`: the family turns part of a head."""
     theta, kind = settings["rope_theta"], settings.get("rope_type", "default")
     turning = settings.get("partial_rotary_factor", 1.0)
     if turning != 1 and kind != "proportional":
-        raise StartupError(
-            f"config.json sets partial_rotary_factor with RoPE of type {kind!r}, but only proportional RoPE "
-            "can turn part of a head. Choose another checkpoint."
-        )
+        if not partial:
+            raise StartupError(
+                f"config.json sets partial_rotary_factor with RoPE of type {kind!r}, but in this family only "
+                "proportional RoPE can turn part of a head. Choose another checkpoint."
+            )
+        dim = int(dim * turning)
     trained_len = settings.get("original_max_position_embeddings", max_positions)
     factor = settings.get("factor") or max_positions / trained_len
     # In float32 as in training: at long contexts the rounding of the angles shows in the scores.

@@ -7,9 +7,9 @@ import torch
 
 from common.checkpoint import Checkpoint
 from common.engine.backends.backend import Backend
+from common.engine.loading.family import family_of
 from common.engine.loading.sources import HEAD, unwrapped
 from common.engine.loading.tensors import TensorFiles, random_tensor
-from common.engine.models import family_of
 from common.engine.models.base import Model
 from splitfill.errors import StartupError
 from splitfill.settings import Settings

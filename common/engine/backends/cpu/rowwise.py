@@ -49,7 +49,6 @@ class NativeRowwise(RowwiseOps):
         queries = self._kernels.empty(rows, heads * dim)
         query_weight, key_weight, eps, of_values = norms or (None, None, 0.0, False)
         tensors = qkv.contiguous(), rotation, query_weight, key_weight, kv, slots, queries
-        self._kernels.call(
-            "rotate_and_store", *tensors, rows, heads, kv_heads, dim, kv.stride(0), of_values, reals=[eps]
-        )
+        sizes = rows, heads, kv_heads, dim, 0 if rotation is None else rotation.shape[1] // 2, kv.stride(0)
+        self._kernels.call("rotate_and_store", *tensors, *sizes, of_values, reals=[eps])
         return queries.view(rows, heads, dim)

@@ -39,34 +39,37 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """Holds each head as two halves, which turn against each other."""
+    """Holds each head as pairs of components, x and y. The first PAIRS of them turn."""
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    dims = tl.arange(0, BLOCK_HALF)[None, :]
-    cells, known = heads * DIM + dims, dims < HALF
+    pairs = tl.arange(0, BLOCK_HALF)[None, :]
+    known, turns, x_at, y_at = pairs < HALF, pairs < PAIRS, pairs, pairs + HALF
+    if PAIRS < HALF:
+        x_at, y_at = tl.where(turns, pairs, pairs + PAIRS), tl.where(turns, pairs + PAIRS, y_at)
     inside, is_query, is_value = (heads < HEADS + 2 * KV_HEADS) & known, heads < HEADS, heads >= HEADS + KV_HEADS
-    given = qkv + row * ((HEADS + 2 * KV_HEADS) * DIM) + cells
-    x, y = tl.load(given, inside, 0.0).to(tl.float32), tl.load(given + HALF, inside, 0.0).to(tl.float32)
+    given = qkv + row * ((HEADS + 2 * KV_HEADS) * DIM) + heads * DIM
+    x, y = tl.load(given + x_at, inside, 0.0).to(tl.float32), tl.load(given + y_at, inside, 0.0).to(tl.float32)
     if query_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / DIM + eps)[:, None]
         if not NORMS_VALUES:
             scale = tl.where(is_value, 1.0, scale)
-        x *= scale * _head_weights(query_weight + dims, key_weight + dims, known, is_query, is_value)
-        y *= scale * _head_weights(query_weight + HALF + dims, key_weight + HALF + dims, known, is_query, is_value)
+        x *= scale * _head_weights(query_weight + x_at, key_weight + x_at, known, is_query, is_value)
+        y *= scale * _head_weights(query_weight + y_at, key_weight + y_at, known, is_query, is_value)
     if rotation is not None:
-        angles = rotation + row * DIM + dims
-        cos, sin = tl.load(angles, known, 0.0), tl.load(angles + HALF, known, 0.0)
+        angles = rotation + row * (2 * PAIRS) + pairs
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
         x, y = tl.where(is_value, x, x * cos - y * sin), tl.where(is_value, y, y * cos + x * sin)
-    to_queries = queries + row * (HEADS * DIM) + cells
-    tl.store(to_queries, x, inside & is_query)
-    tl.store(to_queries + HALF, y, inside & is_query)
-    to_kv = kv + tl.load(slots + row) * SLOT_STRIDE + (cells - HEADS * DIM)
-    tl.store(to_kv, x, inside & ~is_query)
-    tl.store(to_kv + HALF, y, inside & ~is_query)
+    to_queries = queries + row * (HEADS * DIM) + heads * DIM
+    tl.store(to_queries + x_at, x, inside & is_query)
+    tl.store(to_queries + y_at, y, inside & is_query)
+    to_kv = kv + tl.load(slots + row) * SLOT_STRIDE + (heads - HEADS) * DIM
+    tl.store(to_kv + x_at, x, inside & ~is_query)
+    tl.store(to_kv + y_at, y, inside & ~is_query)
 
 
 @triton.jit
@@ -114,8 +117,9 @@ class TritonRowwise(RowwiseOps):
         block_half = triton.next_power_of_2(dim // 2)
         block_heads = _ROTATED_BLOCK // (2 * block_half)
         query_weight, key_weight, eps, of_values = norms or (None, None, 0.0, False)
+        pairs = (dim if rotation is None else rotation.shape[1]) // 2
         _rotate_and_store[rows, triton.cdiv(all_heads, block_heads)](
             *(qkv, rotation, query_weight, key_weight, queries, kv, slots, eps, of_values),
-            *(kv.stride(0), queries.shape[1], kv_heads, dim, block_heads, block_half),
+            *(kv.stride(0), queries.shape[1], kv_heads, dim, pairs, block_heads, block_half),
         )
         return queries

@@ -56,6 +56,7 @@ class RowwiseOps:
         """Norms heads, rotates queries and keys, and writes keys and values to kv[slots].
 
         qkv is [rows, (heads + 2 * kv_heads) * dim], and may be overwritten. Returns the queries, [rows, heads, dim].
+        A rotation that is narrower than a head turns its first components.
         """
         _, _, kv_heads, dim = kv.shape
         heads = torch.unflatten(qkv.float(), 1, (-1, dim))
@@ -71,7 +72,11 @@ class RowwiseOps:
 
 
 def rotate(vectors: Tensor, rotation: Tensor, interleaved: bool = False) -> Tensor:
-    """Element i turns with element i + dim / 2, or, if interleaved, with its neighbour. The result is in halves."""
-    x, y = (vectors[..., ::2], vectors[..., 1::2]) if interleaved else vectors.chunk(2, -1)
+    """Turns as many elements as the rotation has, and leaves them in halves.
+
+    An element of their first half turns with one of the second, or, if interleaved, with its neighbour.
+    """
+    turning, rest = vectors[..., : rotation.shape[-1]], vectors[..., rotation.shape[-1] :]
+    x, y = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
     cos, sin = rotation.chunk(2, -1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin], -1).to(vectors.dtype)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], -1).to(vectors.dtype)

@@ -121,11 +121,11 @@ def test_rowwise_operators(ops):
 
 
 @pytest.mark.parametrize("normed", ["nothing", "queries and keys", "values too"])
-@pytest.mark.parametrize("rotates", [False, True])
-def test_rotate_and_store(ops, normed, rotates):
+@pytest.mark.parametrize("turning", [0, 6, 24])
+def test_rotate_and_store(ops, normed, turning):
     qkv, rotation, slots = (
         torch.randn(5, 10 * 24),
-        torch.randn(5, 24) if rotates else None,
+        torch.randn(5, turning) if turning else None,
         torch.tensor([7, 0, 3, 4, 9]),
     )
     norms = None if normed == "nothing" else HeadNorms(torch.randn(24), torch.randn(24), 1e-6, normed == "values too")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from common.checkpoint import Checkpoint
 from common.engine.backends.device import Device
 from common.engine.loading import loader
-from common.engine.models import family_of
+from common.engine.loading.family import family_of
 from common.engine.models.base import Model
 from splitfill import Sampling, ScoreOptions, Settings
 from splitfill.errors import StartupError

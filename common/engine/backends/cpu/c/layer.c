@@ -93,19 +93,19 @@ INLINE void cos_sin_row(const angles p, long row) {
 }
 BY_ROW(cos_sin, angles)
 
-// The rotation and the two norms' weights may be null.
+// The rotation and the two norms' weights may be null. It turns a head's first 2 × `pairs` components.
 typedef struct {
   float *qkv;
   const float *rotation, *query_weight, *key_weight;
   float *kv;
   const int64_t *slots;
   float *queries;
-  long rows, heads, kv_heads, dim, slot_stride, norms_values;
+  long rows, heads, kv_heads, dim, pairs, slot_stride, norms_values;
   double eps;
 } projections;
 
 INLINE void rotate_and_store_row(const projections p, long row) {
-  const long half = p.dim / 2, all_heads = p.heads + 2 * p.kv_heads;
+  const long half = p.pairs, all_heads = p.heads + 2 * p.kv_heads;
   float *from = p.qkv + row * all_heads * p.dim, *stored = p.kv + p.slots[row] * p.slot_stride;
   for (long head = 0; head < all_heads; head++, from += p.dim) {
     const int is_query = head < p.heads, is_value = head >= p.heads + p.kv_heads;
@@ -116,7 +116,8 @@ INLINE void rotate_and_store_row(const projections p, long row) {
       memcpy(to, from, 4 * p.dim);
       continue;
     }
-    const float *cosines = p.rotation + row * p.dim, *sines = cosines + half;
+    const float *cosines = p.rotation + row * 2 * half, *sines = cosines + half;
+    for (long i = 2 * half; i < p.dim; i++) to[i] = from[i];
 #pragma omp simd
     for (long i = 0; i < half; i++) {
       to[i] = from[i] * cosines[i] - from[half + i] * sines[i];
