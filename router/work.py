@@ -5,6 +5,8 @@ says what it is about to allocate, and that is also where abandoned work stops.
 """
 
 import asyncio
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -23,6 +25,9 @@ _SHORT_BYTES = 256 << 10
 _SHORT, _LONG = ThreadPoolExecutor(4, "short-work"), ThreadPoolExecutor(2, "long-work")
 # Numbers in one call into C.
 _PIECE = 1 << 18
+# A thread's turn with the GIL, and long enough for another that waits for it to wake up.
+_TURN_S, _WAKE_S = 0.008, 2e-5
+_turn = threading.local()
 
 _claim: ContextVar[Claim | None] = ContextVar("claim", default=None)
 
@@ -65,6 +70,14 @@ def check() -> None:
         raise _AbandonedError
 
 
+def give_way() -> None:
+    """Call between pieces that use numpy. Each time that it drops the GIL for an instant, a waiting thread starts its
+    switch interval again, and so would never ask for a turn."""
+    if time.monotonic() > getattr(_turn, "ends_s", 0):
+        time.sleep(_WAKE_S)
+        _turn.ends_s = time.monotonic() + _TURN_S
+
+
 def spend(size: int) -> None:
     """Call before allocating what the request keeps."""
     if claim := _claim.get():
@@ -86,4 +99,5 @@ def pieces(values: Any) -> Iterator[tuple[int, Any]]:
         return
     for start in range(0, len(values), _PIECE):
         check()
+        give_way()
         yield start, values[start : start + _PIECE]

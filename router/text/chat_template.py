@@ -17,6 +17,7 @@ from splitfill.errors import InvalidRequestError, SplitfillError
 
 # Pieces of output, a few for each message, before the first look at how long the text has become.
 _FIRST_LOOK = 1 << 15
+_CHARGE_BYTES = 1 << 12
 _Look = Callable[[str], object]
 
 
@@ -40,9 +41,11 @@ class ChatTemplate:
             )
         known = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
         try:
-            pieces, next_look = [], _FIRST_LOOK
+            pieces, next_look, uncharged = [], _FIRST_LOOK, 0
             for piece in self._compile(source).generate(known):
-                work.spend(64 + 8 * len(piece))
+                if (uncharged := uncharged + 64 + 8 * len(piece)) > _CHARGE_BYTES:
+                    work.spend(uncharged)
+                    uncharged = 0
                 pieces.append(piece)
                 if len(pieces) == next_look:
                     look("".join(pieces))

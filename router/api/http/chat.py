@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Annotated, Any, NotRequired
 
-from pydantic import AfterValidator, ConfigDict, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic does not take Python 3.11's
 
 from router import work
@@ -30,7 +30,7 @@ class Message(TypedDict):
 
 
 def for_template(given: dict[str, Any]) -> dict[str, Any]:
-    work.spend(_MESSAGE_BYTES)
+    work.check()
     if len(given) == 2 and isinstance(given.get("content"), str):
         return given
     if given.get("content") is None and given["role"] in ("system", "user"):
@@ -48,8 +48,16 @@ def for_template(given: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": content}
 
 
+def _charged(messages: object) -> object:
+    work.spend(_MESSAGE_BYTES * len(messages) if isinstance(messages, list) else 0)
+    return messages
+
+
+Messages = Annotated[Many[Annotated[Message, AfterValidator(for_template)]], BeforeValidator(_charged)]
+
+
 class Conversation(Body):
-    messages: Many[Annotated[Message, AfterValidator(for_template)]] = Field(default=[])
+    messages: Messages = Field(default=[])
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default={})
@@ -84,6 +92,12 @@ class Chat(OpenAiStyle[ChatRequest]):
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         scores = body.prompt_scores(), body.output_scores(body.top_logprobs if body.logprobs else None)
+
+        if len(body.messages) > model.max_model_len:  # each takes a token at least
+            raise InvalidRequestError(
+                f"The conversation has {len(body.messages)} messages, but the limit is {model.max_model_len} tokens. "
+                "Shorten it."
+            )
 
         def look(start: str) -> None:
             prompt_tokens(Prompt(start, False), "The start of the conversation", model, may_be_empty=True)

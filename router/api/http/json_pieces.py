@@ -118,6 +118,7 @@ class _Parser:
             if closed:
                 return whole
             self._count(0, 0, 1, depth)
+            work.give_way()
 
     def _string(self) -> str:
         self._at += 1
@@ -144,6 +145,10 @@ class _Parser:
 
     def _parse(self, text: bytes, depth: int, pack: bool = False) -> Any:
         """Measures the text first. Its outermost brackets, if it has any, were counted with their container."""
+        if pack and (ids := _plain_ids(text)):
+            self._count(0, 0, len(ids) - 1, depth + 1)
+            work.spend(8 * len(ids))
+            return ids
         skeleton = _without_escapes(text).translate(None, _ALL_BUT_STRUCTURE)
         outside_strings = b"".join(skeleton.split(b'"')[::2])
         brackets = outside_strings.translate(None, b",")
@@ -184,6 +189,23 @@ class _Parser:
         return InvalidRequestError(f"The body is not valid JSON in UTF-8: {cause}, near byte {self._at + offset}.")
 
 
+def _plain_ids(text: bytes) -> "array[int] | None":
+    """A flat list of token ids, as clients write it. Without an object for each, it is read faster."""
+    text = text[1:-1] + b","
+    codes = np.frombuffer(text.replace(b", ", b",") if b" " in text else text, np.uint8)
+    digits, stops = codes - ord("0"), np.flatnonzero(codes == ord(","))
+    if np.count_nonzero(digits > 9) > len(stops):
+        return None
+    starts = np.append(0, stops[:-1] + 1)
+    lengths = stops - starts
+    if lengths.min() < 1 or lengths.max() > 9 or ((digits.take(starts) == 0) & (lengths > 1)).any():
+        return None
+    ids = np.zeros(len(stops), np.int32)
+    for place in range(lengths.max()):
+        ids += digits.take(stops - 1 - place, mode="clip") * (lengths > place) * np.int32(10**place)
+    return array("i", ids.tobytes())
+
+
 def _packed(numbers: list[int]) -> "array[int]":
     return array("i", struct.pack(f"{len(numbers)}i", *numbers))  # twice as fast as from the list
 
@@ -200,6 +222,8 @@ def _without_escapes(text: bytes) -> bytes:
 
 def _end_of_run(piece: bytes) -> int:
     """The piece starts at an element. Where its container ends, or else has its last comma; -1 if neither is in it."""
+    if not any(mark in piece for mark in b'"[]{}'):
+        return piece.rfind(b",")
     piece = _without_escapes(piece)
     marks = np.flatnonzero(np.frombuffer(piece.translate(_IS_MARK), np.bool_))
     kinds = np.frombuffer(piece, np.uint8)[marks]

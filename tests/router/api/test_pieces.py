@@ -50,11 +50,16 @@ def test_json_whole_or_damaged(value, escaped, indent, piece, more):
     same_in_pieces(data[:at] + instead + data[at + 1 :], piece)
 
 
-@pytest.mark.parametrize("end", [b",]", b",,1]", b",true]", b',"",[]]', b"}", b"]]", b"", b",1.5]"])
+@pytest.mark.parametrize("end", [b",]", b",,1]", b",true]", b',"",[]]', b"}", b"]]", b"", b",1.5]", b",01]", b", 1 2]"])
 def test_json_that_changes_at_the_end_of_any_piece(end):
     for count in range(10, 30):
         same_in_pieces(b"[" + b"1," * count + b"1" + end, 24)
         same_in_pieces(b"[" + b"[1]," * count + b"[]" + end, 24)
+
+
+@given(st.lists(st.integers(0, 10).flatmap(lambda digits: st.integers(0, 10**digits)), min_size=30), st.booleans())
+def test_ids_of_any_length(ids, spaced):
+    same_in_pieces(json.dumps(ids).encode() if spaced else orjson.dumps(ids), 40)
 
 
 def test_a_template_gets_lists_and_a_prompt_an_array():
