@@ -25,9 +25,18 @@ static void split(const float *x, uint16_t *tiles, long rows, long inputs) {
     }
 }
 
-// Up to 32 rows times two panels. It prefetches `ahead`, a part of the next two panels.
-static void tile_block(const uint16_t *x, const uint32_t *panels, float *out, long rows, long width, long inputs,
-                       long outputs, const char *ahead, long ahead_lines) {
+// The next two panels. Intel fetches only so far ahead within a page, so their lines are taken from STREAMS places.
+enum { STREAMS = 4 };
+typedef struct { const char *panels; unsigned long stream_bytes, line, pace; } cursor;
+
+INLINE void prefetch(cursor *c) {
+  for (const unsigned long stop = c->line + c->pace; c->line < stop; c->line++)
+    __builtin_prefetch(c->panels + c->line % STREAMS * c->stream_bytes + c->line / STREAMS * 64, 0, 2);
+}
+
+// Up to 32 rows times two panels.
+INLINE void tile_block(const uint16_t *x, const uint32_t *panels, float *out, long rows, long width, long inputs,
+                       long outputs, cursor *ahead) {
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
@@ -39,12 +48,12 @@ static void tile_block(const uint16_t *x, const uint32_t *panels, float *out, lo
       _tile_stream_loadd(6, x, 64);
       _tile_dpbf16ps(0, 6, 4);
       _tile_dpbf16ps(1, 6, 5);
+      prefetch(ahead);
       if (rows <= TILE_ROWS) continue;
       _tile_stream_loadd(7, x + PARTS * TILE_ROWS * inputs, 64);
       _tile_dpbf16ps(2, 7, 4);
       _tile_dpbf16ps(3, 7, 5);
     }
-    for (long line = 0; line < ahead_lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
   }
   float sums[2 * TILE_ROWS][2 * PANEL] __attribute__((aligned(64)));
   _tile_stored(0, &sums[0][0], 128);
@@ -67,19 +76,21 @@ static void split_task(const void *arguments, long task) {
 }
 
 static void multiply_task(const void *arguments, long task) {
-  static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
-      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
   const product p = *(const product *)arguments;
   const long run = ((const tiled_product *)arguments)->run;
   const long strips = PARTS_OF(p.outputs, 2 * PANEL), column = task % strips * 2 * PANEL;
   const long first = task / strips * run, stop = MIN(p.rows, first + run);
-  const long lines = PARTS_OF(DEPTH, PARTS_OF(stop - first, BLOCK_ROWS));
+  const long pace = PARTS_OF(DEPTH, PARTS * PARTS_OF(stop - first, BLOCK_ROWS));
   const uint32_t *panels = (const uint32_t *)p.weights + column * p.inputs / 2;
-  const char *ahead = (const char *)(panels + PANEL * p.inputs);
-  _tile_loadconfig(&shapes);
-  for (long row = first; row < stop; row += BLOCK_ROWS, ahead += 64 * lines * p.inputs / DEPTH)
+  cursor ahead = {(const char *)(panels + PANEL * p.inputs), 4 * PANEL * p.inputs / STREAMS, 0, pace};
+  // Tiles of x and of sums are no higher than they must be, since a product takes a cycle for each row.
+  const uint8_t high = MIN(TILE_ROWS, p.rows);
+  const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
+      1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {high, high, high, high, 16, 16, high, high}};
+  __asm__ volatile("ldtilecfg %0" : : "m"(shapes));  // GCC's intrinsic declares that it reads only eight bytes
+  for (long row = first; row < stop; row += BLOCK_ROWS)
     tile_block(p.scratch + row * PARTS * p.inputs, panels, p.out + row * p.outputs + column, stop - row,
-               p.outputs - column, p.inputs, p.outputs, ahead, lines);
+               p.outputs - column, p.inputs, p.outputs, &ahead);
   _tile_release();
   for (long row = first; p.bias && row < stop; row++)
     for (long i = column; i < MIN(p.outputs, column + 2 * PANEL); i++) p.out[row * p.outputs + i] += p.bias[i];
