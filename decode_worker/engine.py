@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from common.cache.state import WHOLE, StateLayout
+from common.cache.state import RECURRENT, WHOLE, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine import memory
 from common.engine.backends.backend import Backend
@@ -38,16 +38,19 @@ def open_decode(assignment: Assignment) -> DecodeParts:
     checkpoint = Checkpoint(settings)
     model = load_model(checkpoint, backend, settings)
     canvas, page_slots, longest = checkpoint.block_tokens, backend.limits.page_slots, checkpoint.max_model_len
-    layout = StateLayout(model.layer_states, canvas)
+    layout = StateLayout(model.layer_states, canvas, model.recurrent_states)
 
     rows = MAX_CHOICES + (max(backend.limits.chunk_tokens, canvas) if canvas else 0)
     canvas_bytes = canvas * (MAX_CHOICES * model.config.hidden_size * backend.ops.dtype.itemsize + layout.token_bytes)
     spare = memory.spare_bytes(backend, memory.step_bytes(backend, model, rows) + canvas_bytes + HELD_BYTES)
+    states = memory.state_pages(assignment, backend, spare, layout.state_bytes())
+    spare -= states * layout.state_bytes()
     tokens = pool_tokens(assignment, backend, layout, spare, longest)
     pool_bytes = sum(count * layout.window_bytes(window) for window, count in tokens.items())
     memory.check_pool(settings, tokens[WHOLE], page_slots, pool_bytes, spare)
     # A canvas reaches past the end of the longest sequence that the worker says it can hold.
     pages = {window: -(-count // page_slots) + -(-canvas // page_slots) for window, count in tokens.items()}
+    pages |= {RECURRENT: states} if states else {}
     pool = KvPool(layout, {window: count + 1 for window, count in pages.items()}, page_slots, backend.device.torch)
 
     strategy: Strategy

@@ -1,10 +1,14 @@
-"""A decode worker's pages. The layers of each window have a pool of their own, and a choice keeps only that window."""
+"""A decode worker's pages. The layers of each window have a pool of their own, and a choice keeps only that window.
 
+Recurrent layers have a pool too, of which a choice holds one page.
+"""
+
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
-from common.cache.state import WHOLE, StateLayout
+from common.cache.state import RECURRENT, WHOLE, StateLayout
 
 # In a page table, a page that has left its window.
 GONE = -1
@@ -21,7 +25,8 @@ class PageTables:
 class DecodePages:
     def __init__(self, layout: StateLayout, pools: Mapping[int, PageAllocator]) -> None:
         """`pools` are by window."""
-        self._layout, self._pools = layout, pools
+        self._layout, self._pools, self._states = layout, pools, pools.get(RECURRENT)
+        self._by_token = {window: pools[window] for window in layout.windows}
         self._in_flight = {window: StepsInFlight(pool) for window, pool in pools.items()}
         self.page_tokens, self._pages_for = pools[WHOLE].page_tokens, pools[WHOLE].pages_for
 
@@ -47,16 +52,19 @@ class DecodePages:
         pages = self._pages_for(tokens)
         return all(
             (min(pages, self._layout.most_pages(window, self.page_tokens)) if window else pages) <= pool.total
-            for window, pool in self._pools.items()
+            for window, pool in self._by_token.items()
         )
 
-    def can_reserve(self, length: int, headroom: int = 0) -> bool:
-        pages = self._pages_for(length) + headroom
-        return all(pages - self._gone(window, length) <= pool.free for window, pool in self._pools.items())
+    def can_reserve(self, length: int, choices: int = 0) -> bool:
+        """With headroom for this many choices: a page of KV for each, and a state."""
+        if self._states and (not self._states.free or choices > self._states.total):
+            return False
+        pages = self._pages_for(length) + choices
+        return all(pages - self._gone(window, length) <= pool.free for window, pool in self._by_token.items())
 
     def reserve(self, length: int) -> PageTables:
-        tables = {}
-        for window, pool in self._pools.items():
+        tables = {RECURRENT: tuple(self._states.allocate(1))} if self._states else {}
+        for window, pool in self._by_token.items():
             gone = self._gone(window, length)
             tables[window] = (*[GONE] * gone, *pool.allocate(self._pages_for(length) - gone))
         return PageTables(tables)
@@ -81,19 +89,24 @@ class DecodePages:
 
     def can_extend(self, wanted: Sequence[tuple[PageTables, int]]) -> bool:
         """Whether all these can grow to their lengths."""
+        if states := self._states:  # the last holder of a shared state needs no copy
+            holders = Counter(tables.by_window[RECURRENT][0] for tables, _ in wanted)
+            if sum(min(count, states.references(page) - 1) for page, count in holders.items()) > states.free:
+                return False
         new = sum(self._new_pages(tables, length) for tables, length in wanted)
         borrowers = [tables for tables, _ in wanted if tables.borrows_last]
         return all(
             new + sum(self._must_copy(tables, window) for tables in borrowers) <= pool.free
-            for window, pool in self._pools.items()
+            for window, pool in self._by_token.items()
         )
 
     def extend(self, tables: PageTables, length: int) -> list[PageCopy]:
         """Returns the copies to make before anything is written."""
-        new, copies = self._new_pages(tables, length), []
+        new, copies = self._new_pages(tables, length), self._own_state(tables)
         if new or tables.borrows_last:
-            grown = {}
-            for window, pages in tables.by_window.items():
+            grown = dict(tables.by_window)
+            for window in self._by_token:
+                pages = grown[window]
                 if self._must_copy(tables, window):
                     copies.append(PageCopy(pages[-1], self._pools[window].allocate(1)[0], window))
                     self._in_flight[window].release_later(pages[-1:])
@@ -101,6 +114,15 @@ class DecodePages:
                 grown[window] = (*pages, *self._pools[window].allocate(new))
             tables.by_window, tables.borrows_last = grown, False
         return copies
+
+    def _own_state(self, tables: PageTables) -> list[PageCopy]:
+        """A step overwrites a state, so choices cannot go on sharing one."""
+        if not self._states or self._states.references(shared := tables.by_window[RECURRENT][0]) == 1:
+            return []
+        (own,) = self._states.allocate(1)
+        self._states.release([shared])  # its other holders keep it until the copy is made
+        tables.by_window = {**tables.by_window, RECURRENT: (own,)}
+        return [PageCopy(shared, own, RECURRENT)]
 
     def _gone(self, window: int, stored: int) -> int:
         return self._layout.first_needed(window, stored) // self.page_tokens

@@ -45,6 +45,6 @@ class DecodeRank(Rank[Plan]):
 
     def _write(self, arrival: Arrival) -> None:
         frame, pool, device = arrival.frame, self._engine.pool, self._engine.device
-        slots = device.to_device(Shard().slots(frame.positions, arrival.pages, pool.page_slots))
+        slots = device.to_device(Shard().slots(frame.positions, arrival.pages, pool.slots_in_page[frame.stack]))
         data = frame.data if isinstance(frame.data, Tensor) else device.to_device(frame.data)
         pool.write(frame.stack, slots, frame.layers, data.view(torch.int32))

@@ -32,7 +32,7 @@ class Reservation:
             self._assemblers[choice] = Assembler(first_tokens, job.output_scoring.columns, attempt=attempt)
         self._incomplete = {choice for choice, assembler in self._assemblers.items() if not assembler.complete}
         # For each stack: the positions that prefill ships, and [layers, those positions]: what has arrived.
-        self._shipped = [range(traits.layout.first_needed(stack.window, length), length) for stack in self._stacks]
+        self._shipped = [traits.layout.shipped(stack, length) for stack in self._stacks]
         self._has_kv = [
             np.zeros((len(s.layers), len(own)), np.bool_) for s, own in zip(self._stacks, self._shipped, strict=True)
         ]

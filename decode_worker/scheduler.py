@@ -159,7 +159,7 @@ class DecodeScheduler:
         while self._waiting:
             job = self._waiting[0]
             length, choices = len(job.tokens), choices + len(job.choices)
-            crowded = choices > MAX_CHOICES or not self._pages.can_reserve(length, headroom=choices)
+            crowded = choices > MAX_CHOICES or not self._pages.can_reserve(length, choices)
             if not self._pages.can_reserve(length) or (crowded and self._holders):
                 return
             reservation = Reservation(self._waiting.pop(0), self._pages.reserve(length), self._traits)

@@ -4,7 +4,7 @@ import logging
 import os
 from typing import NamedTuple
 
-from common.cache.state import StateLayout
+from common.cache.state import RECURRENT, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine import memory
 from common.engine.backends.backend import Backend, Limits
@@ -22,6 +22,8 @@ from splitfill.settings import Assignment, Settings
 _NICENESS = 10
 # The staging buffer takes at most one part in this many of what the weights leave.
 _STAGING_PART = 16
+# Prompts that a step is expected to finish, each with a recurrent state to ship.
+_STAGED_STATES = 8
 # A layer's context as sent, as received, in order, and the next layer's on its way.
 _GATHERED_COPIES = 5
 
@@ -45,10 +47,13 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     backend = open_backend(assignment, settings.prefill * ranks, same_bits=True)
     checkpoint = Checkpoint(settings)
     model = load_model(checkpoint, backend, settings)
-    layout, longest = StateLayout(model.layer_states, checkpoint.block_tokens), checkpoint.max_model_len
+    layout = StateLayout(model.layer_states, checkpoint.block_tokens, model.recurrent_states)
+    longest = checkpoint.max_model_len
     limits, staging = step_limits(settings, backend.limits, longest), _open_staging(settings, backend, layout)
 
     spare, slot_bytes = memory.spare_bytes(backend, step_bytes(backend, model, limits, ranks)), layout.token_bytes
+    states = memory.state_pages(assignment, backend, spare, layout.state_bytes(ranks))
+    spare -= states * layout.state_bytes(ranks)
     if settings.prefix_cache:
         slot_bytes += score_store.token_bytes(model.config.hidden_size, backend.ops.dtype)
     slots = -(-(settings.kv_tokens or 0) // ranks) or memory.default_slots(
@@ -59,9 +64,11 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     pages = -(-slots // page_slots)
     replays = backend.limits.prefill_graphs and ranks == 1  # a graph cannot gather
     # A cached prefix can be continued from any position, so every layer keeps the whole context.
-    pool = KvPool(layout, dict.fromkeys(layout.windows, pages + replays), page_slots, backend.device.torch)
+    counts = dict.fromkeys(layout.windows, pages + replays) | {RECURRENT: states + replays}
+    pool = KvPool(layout, counts, page_slots, backend.device.torch, ranks)
     engine = Engine(backend, model, pool, longest if replays else 0, fused_head=not settings.same_bits)
-    return PrefillParts(engine, engine.identity(checkpoint, settings, pages, page_slots * ranks), limits, staging)
+    identity = engine.identity(checkpoint, settings, pages, page_slots * ranks)._replace(state_pages=states)
+    return PrefillParts(engine, identity, limits, staging)
 
 
 def step_limits(settings: Settings, limits: Limits, longest: int) -> StepLimits:
@@ -82,7 +89,8 @@ def _open_staging(settings: Settings, backend: Backend, layout: StateLayout) -> 
     device = backend.device
     if not (device.ipc and settings.decode and settings.kv_transport == "auto"):
         return None
-    wanted = 2 * backend.limits.chunk_tokens * layout.token_bytes  # two steps are in flight
+    step_bytes = backend.limits.chunk_tokens * layout.token_bytes + _STAGED_STATES * layout.state_bytes(settings.cp)
+    wanted = 2 * step_bytes  # two steps are in flight
     try:
         return StagingBuffer(device, device.ipc, min(wanted, max(0, device.spare_bytes()) // _STAGING_PART))
     except OSError as error:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.cache.pages import Shard
+from common.cache.state import RECURRENT
 from common.engine.engine import Engine
 from common.engine.transfer.staging import PIECE_BYTES, StagingBuffer
 from common.protocol.jobs import Job
@@ -23,10 +24,15 @@ class KvExporter:
         pool, job, pieces = self._pool, chunk.job, []
         with self._device.outbound():
             for index, stack in enumerate(pool.layout.stacks):
-                own = self._shard.own(
-                    max(chunk.start, pool.layout.first_needed(stack.window, len(job.tokens))), chunk.stop
-                )
-                slots = self._device.to_device(self._shard.slots(own, chunk.pages, pool.page_slots))
+                wanted, pages = pool.layout.shipped(stack, len(job.tokens)), chunk.pages
+                if stack.window != RECURRENT:
+                    wanted = range(max(chunk.start, wanted.start), chunk.stop)
+                elif chunk.stop == job.rows:
+                    pages = [chunk.state.target]
+                else:
+                    continue
+                own = self._shard.own(wanted.start, wanted.stop)
+                slots = self._device.to_device(self._shard.slots(own, pages, pool.slots_in_page[index]))
                 step = max(1, PIECE_BYTES // stack.token_bytes)
                 pieces += [
                     self._copy(job, index, own[at : at + step], slots[at : at + step])

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -83,3 +83,8 @@ class MeteredCollectives(Collectives):
         with self._meter.timing("exchange_s"):
             finish = self._inner.start_gather(own)
         return self._meter.timing("exchange_s")(finish)
+
+    def all_to_all(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        self._meter.count("gathered_bytes", (sum(sizes) - sizes[self.shard.rank]) * parts[0].itemsize)
+        with self._meter.timing("exchange_s"):
+            return self._inner.all_to_all(parts, sizes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from common.cache.pages import PageCopy
+from common.cache.pages import PageCopy, StatePages
 from common.protocol import wire
 from common.protocol.job_codec import JobReader, JobWriter
 from common.protocol.jobs import Job, Lease
@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     # The pages already hold these positions, so the layers do not run.
     cached: bool = False
+    state: StatePages = StatePages()
 
 
 @dataclass(eq=False)
@@ -37,11 +38,12 @@ class PlanCodec:
 
     def write(self, plan: Plan) -> bytes:
         message = pb.PrefillPlan(copies=[pb.PageCopy(**copy._asdict()) for copy in plan.copies])
-        for job, start, stop, pages, cached in plan.chunks:
+        for job, start, stop, pages, cached, state in plan.chunks:
             if job.lease not in self._jobs:
                 self._jobs[job.lease] = job
                 message.jobs.append(self._writer.write(job))
-            message.chunks.add(lease=wire.write_lease(job.lease), start=start, stop=stop, pages=pages, cached=cached)
+            chunk = message.chunks.add(lease=wire.write_lease(job.lease), start=start, stop=stop, pages=pages)
+            chunk.cached, (chunk.state_source, chunk.state_target) = cached, state
         self._remember(plan)
         self._writer.retain(self._jobs)
         return message.SerializeToString()
@@ -51,8 +53,8 @@ class PlanCodec:
         self._jobs |= {job.lease: job for job in map(self._reader.read, message.jobs)}
         plan = Plan(copies=[PageCopy(copy.source, copy.target) for copy in message.copies])
         for chunk in message.chunks:
-            job = self._jobs[wire.read_lease(chunk.lease)]
-            plan.chunks.append(Chunk(job, chunk.start, chunk.stop, list(chunk.pages), chunk.cached))
+            job, state = self._jobs[wire.read_lease(chunk.lease)], StatePages(chunk.state_source, chunk.state_target)
+            plan.chunks.append(Chunk(job, chunk.start, chunk.stop, list(chunk.pages), chunk.cached, state))
         self._remember(plan)
         return plan
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from common.cache.pages import StatePages
 from common.protocol.jobs import Job
 
 # A cached position costs the head at most, so a step takes this many of them in place of one row.
 REPLAYS_PER_ROW = 4
+# A prompt waits for a running one, or stops for a snapshot, only to save at least this many rows.
+WORTH_WAITING = 8
 
 
 class StepLimits(NamedTuple):
@@ -21,6 +24,8 @@ class Prompt:
     job: Job
     # The tokens of the job's rows.
     key: bytes
+    # Where its next chunk ends at the latest.
+    stop: int
     pages: list[int] = field(default_factory=list)
     # Positions that came from the cache, that steps have been planned for, and that the cache has from it.
     cached: int = 0
@@ -30,17 +35,22 @@ class Prompt:
     publishes: bool = True
     # The running prompt that it waits for, and the tokens that they share.
     follows: tuple["Prompt", int] | None = None
+    # With recurrent layers: the page that has its latest state, and the page that is its own to write.
+    state: StatePages = field(default_factory=StatePages)
+    # Positions at which other prompts may want to resume, and the last one at which they can.
+    forks: set[int] = field(default_factory=set)
+    snapshot_at: int = 0
 
     @property
     def work(self) -> int:
         """What is left to plan, in rows."""
-        return self._replay_work + self.job.rows - max(self.planned, self.cached)
+        return self._replay_work + self.stop - max(self.planned, self.cached)
 
     def reach(self, work: int) -> int:
         """The position that this much more work gets to."""
         if work < self._replay_work:
             return self.planned + work * REPLAYS_PER_ROW
-        return min(self.job.rows, max(self.planned, self.cached) + work - self._replay_work)
+        return min(self.stop, max(self.planned, self.cached) + work - self._replay_work)
 
     @property
     def _replay_work(self) -> int:

@@ -104,7 +104,9 @@ class PrefillRunner:
     def _forward(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Callable[[], Iterator[tuple[Job, Event]]]]:
         """Hidden states, and a way to learn which jobs have any that are not finite, scored or not."""
         engine, device = self._engine, self._engine.device
-        sequences = [SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start) for chunk in chunks]
+        sequences = [
+            SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state) for chunk in chunks
+        ]
         if chunks:
             hidden = engine.forward(sequences, tokens, self._peers)
         else:

@@ -3,15 +3,16 @@
 import bisect
 from collections.abc import Callable, Iterable
 
-from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
+from common.cache.pages import PageAllocator, PageCopy, StatePages, StepsInFlight
 from common.cache.prefix_cache import TOKEN_BYTES, Match, PrefixCache, common_tokens
 from common.protocol.jobs import Job, Lease
 from common.protocol.messages import Cancel, Event, Fragment, Load, Outcome
 from prefill_worker.plan import Chunk, Plan
-from prefill_worker.prompt import Prompt, StepLimits, share_step
+from prefill_worker.prompt import WORTH_WAITING, Prompt, StepLimits, share_step
+from prefill_worker.snapshots import Snapshots
 
-# A prompt waits for a running one only to save at least this many rows.
-WORTH_WAITING = 8
+# Of prompts that share a prefix, the nearest may have passed it without a snapshot. So several on each side are asked.
+_NEIGHBOURS = 8
 
 
 def _by_tokens(prompt: Prompt) -> tuple[str, bytes, Lease]:
@@ -26,9 +27,11 @@ class PrefillScheduler:
         emit: Callable[[Job, Event], None],
         congested: Callable[[Job], bool],
         caching: bool = True,
+        snapshots: Snapshots | None = None,
     ) -> None:
+        """`snapshots` are for a model with recurrent layers."""
         self._pages, self._limits, self._emit, self._congested = pages, limits, emit, congested
-        self._cache, self._caching = PrefixCache(pages), caching
+        self._cache, self._caching, self._snapshots = PrefixCache(pages), caching, snapshots
         self._in_flight = StepsInFlight(pages)
         self._waiting: list[Prompt] = []  # oldest first
         self._running: dict[Lease, Prompt] = {}
@@ -40,22 +43,26 @@ class PrefillScheduler:
             message = f"A prompt of {job.rows} tokens does not fit the prefill pool. Raise --kv-tokens."
             self._emit(job, Event(job.lease, Outcome.FAILED, message=message))
         else:
-            prompt = Prompt(job, job.tokens[: job.rows].tobytes(), publishes=self._caching)
+            prompt = Prompt(job, job.tokens[: job.rows].tobytes(), job.rows, publishes=self._caching)
             bisect.insort(self._waiting, prompt, key=lambda each: each.job.age_order)
+            if self._snapshots:
+                self._snapshots.add(prompt)
 
     def cancel(self, cancel: Cancel) -> None:
         if prompt := self._running.get(cancel.lease):
             self._in_flight.release_later(self._retire(prompt))
         else:
-            self._waiting = [prompt for prompt in self._waiting if prompt.job.lease != cancel.lease]
+            self._drop_waiting([prompt for prompt in self._waiting if prompt.job.lease == cancel.lease])
 
     def drop_owner(self, owner: int) -> None:
-        self._waiting = [prompt for prompt in self._waiting if prompt.job.owner != owner]
+        self._drop_waiting([prompt for prompt in self._waiting if prompt.job.owner == owner])
         for lease in [lease for lease, prompt in self._running.items() if prompt.job.owner == owner]:
             self.cancel(Cancel(lease))
 
     def flush_cache(self) -> None:
         self._cache.flush()
+        if self._snapshots:
+            self._snapshots.flush()
         for prompt in self._running.values():
             prompt.publishes = False
 
@@ -66,29 +73,38 @@ class PrefillScheduler:
     def plan(self) -> Plan | None:
         plan = Plan()
         self._admit(plan)
-        ready = [prompt for prompt in self._running.values() if prompt.work and not self._congested(prompt.job)]
+        unplanned = [prompt for prompt in self._running.values() if prompt.planned < prompt.job.rows]
+        ready = [prompt for prompt in unplanned if not self._congested(prompt.job)]
+        if not (ready or plan.copies):
+            return None
+        self._in_flight.launched()
+        self._in_flight.release_later(copy.source for copy in plan.copies)
+        if snapshots := self._snapshots:
+            snapshots.in_flight.launched()
+            for prompt in ready:
+                snapshots.aim(prompt)
         for prompt, work in share_step(ready, self._limits, self._pages.page_tokens).items():
             start, stop, cached = prompt.planned, prompt.reach(work), prompt.cached
             pages = prompt.pages[: self._pages.pages_for(stop)]
             if start < cached:
-                plan.chunks.append(Chunk(prompt.job, start, min(stop, cached), pages, cached=True))
+                unchanged = StatePages(prompt.state.source, prompt.state.source)
+                plan.chunks.append(Chunk(prompt.job, start, min(stop, cached), pages, True, unchanged))
             if stop > cached:
-                plan.chunks.append(Chunk(prompt.job, max(start, cached), stop, pages))
+                state = snapshots.advance(prompt, stop) if snapshots else StatePages()
+                plan.chunks.append(Chunk(prompt.job, max(start, cached), stop, pages, False, state))
             prompt.planned = stop
-        if not (plan.chunks or plan.copies):
-            return None
-        self._in_flight.launched()
-        self._in_flight.release_later(copy.source for copy in plan.copies)
         return plan
 
     def record(self, plan: Plan, results: Iterable[Fragment | Event]) -> None:
         """Every rank has run the plan, and copied out all that it ships."""
         self._in_flight.collected()
+        if self._snapshots:
+            self._snapshots.in_flight.collected()
         for fault in results:  # first, so that a row that is not finite never enters the cache
             if isinstance(fault, Event) and (prompt := self._running.get(fault.lease)):
                 self._in_flight.release_later(self._retire(prompt))
                 self._emit(prompt.job, fault)
-        for job, _, stop, _, cached in plan.chunks:
+        for job, _, stop, _, cached, _ in plan.chunks:
             if not (prompt := self._running.get(job.lease)):
                 continue
             if prompt.publishes and not cached:
@@ -97,11 +113,20 @@ class PrefillScheduler:
                 self._pages.release(self._retire(prompt))
                 self._emit(job, Event(job.lease, Outcome.DONE))
 
+    def _drop_waiting(self, prompts: list[Prompt]) -> None:
+        if dropped := set(prompts):
+            self._waiting = [prompt for prompt in self._waiting if prompt not in dropped]
+        if self._snapshots:
+            for prompt in prompts:
+                self._snapshots.remove(prompt)
+
     def _retire(self, prompt: Prompt) -> list[int]:
         """Returns its pages, in the order in which the cache needs them released."""
         del self._running[prompt.job.lease]
         del self._by_prefix[bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens)]
         prompt.publishes = False
+        if self._snapshots:
+            self._snapshots.remove(prompt)
         return prompt.pages[::-1]
 
     def _publish(self, prompt: Prompt, computed: int) -> None:
@@ -124,20 +149,29 @@ class PrefillScheduler:
                 waiting.append(prompt)
                 continue
             match = self._cache.match(prompt.job.cache_salt, prompt.key)
-            prompt.follows = self._computing_prefix(prompt, match)
-            if prompt.follows or not self._start(prompt, match, plan):
+            usable = self._usable(prompt, match)
+            prompt.follows = self._computing_prefix(prompt, usable)
+            if prompt.follows or not self._start(prompt, usable, match.tokens, plan):
                 waiting.append(prompt)
                 if not prompt.follows and not self._blocked_by_older(prompt):
                     waiting += self._waiting[index + 1 :]
                     break
         self._waiting = waiting
 
+    def _usable(self, prompt: Prompt, match: Match) -> Match:
+        if not self._snapshots or (tokens := self._snapshots.resumable(prompt, match.tokens)) == match.tokens:
+            return match
+        return self._cache.match(prompt.job.cache_salt, prompt.key[: tokens * TOKEN_BYTES])
+
     def _computing_prefix(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
         """A running prompt that is about to compute what this one needs."""
-        at = bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens)
-        for other in self._by_prefix[max(0, at - 1) : at + 1]:
+        at, snapshots = bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens), self._snapshots
+        reach = _NEIGHBOURS if snapshots else 1
+        for other in self._by_prefix[max(0, at - reach) : at + reach]:
             if other.publishes and other.job.cache_salt == prompt.job.cache_salt:
                 shared = common_tokens(prompt.key, other.key)
+                if snapshots and shared <= max(other.planned, other.cached):  # too late to stop there
+                    shared = snapshots.resumable(prompt, shared)
                 if shared >= match.tokens + WORTH_WAITING:
                     return other, shared
         return None
@@ -147,7 +181,7 @@ class PrefillScheduler:
         older = sum(len(other.pages) for other in self._running.values() if other.job.age_order < age)
         return self._pages.pages_for(prompt.job.rows) > self._pages.total - older
 
-    def _start(self, prompt: Prompt, match: Match, plan: Plan) -> bool:
+    def _start(self, prompt: Prompt, match: Match, fork: int, plan: Plan) -> bool:
         job, cache, (cached, shared, partial) = prompt.job, self._cache, match
         if partial is not None and cached == job.rows:  # it writes nothing, so it needs no copy
             shared, partial = [*shared, partial], None
@@ -156,7 +190,10 @@ class PrefillScheduler:
         if spare < 0:
             return False
         if partial is not None and spare < cache.is_idle(partial):  # no room for both the page and its copy
-            cached, partial = len(shared) * self._pages.page_tokens, None
+            whole_pages = Match(len(shared) * self._pages.page_tokens, shared)
+            return self._start(prompt, self._usable(prompt, whole_pages), fork, plan)
+        if self._snapshots and not self._snapshots.start(prompt, cached, fork):
+            return False
         sources = cache.hold([] if partial is None else [partial])
         prompt.pages = cache.hold(shared) + cache.allocate(fresh)
         plan.copies += [PageCopy(source, prompt.pages[len(shared)]) for source in sources]

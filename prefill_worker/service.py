@@ -9,6 +9,7 @@ from common.runtime.process import Lifecycle
 from prefill_worker.engine import open_prefill
 from prefill_worker.rank import PrefillRank
 from prefill_worker.scheduler import PrefillScheduler
+from prefill_worker.snapshots import Snapshots
 from splitfill.settings import Assignment
 
 
@@ -23,8 +24,10 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
 
     def schedule(identity: Identity) -> PrefillScheduler:
         pages, emit = PageAllocator(identity.kv_pages, identity.page_tokens), leader.worker.emit
+        caching, states = settings.prefix_cache, identity.state_pages
+        snapshots = Snapshots(PageAllocator(states, 1), caching) if states else None
         return PrefillScheduler(
-            pages, parts.limits, emit, lambda job: leader.congested(job.destination), settings.prefix_cache
+            pages, parts.limits, emit, lambda job: leader.congested(job.destination), caching, snapshots
         )
 
     await leader.serve(schedule, settings.overlap)

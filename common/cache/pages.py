@@ -8,14 +8,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+NO_PAGE = -1
+
 
 class PageCopy(NamedTuple):
     """Copy-on-branch: a step makes the copy before it runs any row."""
 
     source: int
     target: int
-    # In decode the layers of each window have pages of their own. None: all layers.
+    # In decode the layers of each window have pages of their own. None: all layers that are paged by token.
     window: int | None = None
+
+
+class StatePages(NamedTuple):
+    """Where a sequence's recurrent state is before a step, and after it. No source stands for the start."""
+
+    source: int = NO_PAGE
+    target: int = NO_PAGE
 
 
 class PageAllocator:

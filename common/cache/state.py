@@ -1,4 +1,4 @@
-"""What each layer keeps for a token. Pools, gathering and shipping follow these declarations, and know no family."""
+"""What each layer keeps. Pools, gathering and shipping follow these declarations, and know no family."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # In place of a window: the layer sees the whole context.
 WHOLE = 0
+# In place of a window: the layer keeps a state of fixed size. A page is one sequence's, and has a slot for each head.
+RECURRENT = -1
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 
@@ -30,8 +32,17 @@ class LayerState(NamedTuple):
         return sum(tensor.words for tensor in self.tensors)
 
 
+class RecurrentState(NamedTuple):
+    heads: int
+    # For each head, in float32.
+    words: int
+
+
 class Stack(NamedTuple):
-    """The layers that have one window and one width. They are stored and shipped as one array."""
+    """The layers that have one window and one width. They are stored and shipped as one array.
+
+    Recurrent layers are numbered apart, and in their stack heads take the place of tokens.
+    """
 
     window: int
     words: int
@@ -43,7 +54,9 @@ class Stack(NamedTuple):
 
 
 class StateLayout:
-    def __init__(self, layers: Sequence[LayerState], block_tokens: int = 0) -> None:
+    def __init__(
+        self, layers: Sequence[LayerState], block_tokens: int = 0, recurrent: Sequence[RecurrentState] = ()
+    ) -> None:
         """A model that decodes in blocks of `block_tokens` may have to run a block again from its start."""
         self.layers, self._block_tokens = layers, block_tokens
         kinds = [(layer.window, layer.words) for layer in layers]
@@ -53,6 +66,20 @@ class StateLayout:
         # WHOLE comes first, and is there even if no layer has it: its pages measure a sequence's length.
         self.windows = sorted({WHOLE, *(layer.window for layer in layers)})
         self.token_bytes = sum(stack.token_bytes for stack in self.stacks)
+        self.recurrent_heads = 0
+        if recurrent:
+            ((self.recurrent_heads, words),) = set(recurrent)
+            self.stacks.append(Stack(RECURRENT, words, tuple(range(len(recurrent)))))
+
+    def state_bytes(self, ranks: int = 1) -> int:
+        """Of a page of recurrent state, on one of a group's ranks."""
+        return -(-self.recurrent_heads // ranks) * self.window_bytes(RECURRENT)
+
+    def shipped(self, stack: Stack, length: int) -> range:
+        """The positions, or the heads, that decode needs after a prompt of this length."""
+        if stack.window == RECURRENT:
+            return range(self.recurrent_heads)
+        return range(self.first_needed(stack.window, length), length)
 
     def window_bytes(self, window: int) -> int:
         """What the layers with this window keep for a token."""

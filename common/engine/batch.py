@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.cache.pages import StatePages
 from common.engine.backends.device import Device
 
 Indexes: TypeAlias = NDArray[np.int64]
@@ -25,6 +26,7 @@ class SequenceRows(NamedTuple):
     settled_length: int = 0
     # By window, for layers that have pages of their own.
     window_pages: Mapping[int, Sequence[int]] | None = None
+    state: StatePages = StatePages()
 
     def pages_for(self, window: int) -> Sequence[int]:
         return self.window_pages[window] if self.window_pages else self.pages

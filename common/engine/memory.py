@@ -10,6 +10,8 @@ from splitfill.settings import Assignment, Settings
 _CPU_POOL_BYTES = 2 << 30
 # A tiny model would otherwise get millions of pages to account for.
 _CPU_POOL_TOKENS, _CARD_POOL_TOKENS = 1 << 20, 1 << 23
+# Enough for a prompt that forks, and for decode's largest batch.
+_FEWEST_STATES, MOST_STATES = 4, 256
 # A row's activations, in widths of the model's widest.
 _ACTIVATION_COPIES = 4
 
@@ -27,6 +29,19 @@ def spare_bytes(backend: Backend, needed_bytes: int) -> int:
 
 def most_tokens(backend: Backend) -> int:
     return _CARD_POOL_TOKENS if backend.device.is_card else _CPU_POOL_TOKENS
+
+
+def state_pages(assignment: Assignment, backend: Backend, spare: int, page_bytes: int) -> int:
+    """How many recurrent states a rank keeps. They take up to a third of the memory that pools may have."""
+    if not page_bytes:
+        return 0
+    room = spare // 3 if backend.device.is_card else min(spare // 4 // assignment.local_count, _CPU_POOL_BYTES)
+    if _FEWEST_STATES * page_bytes > spare:
+        raise StartupError(
+            f"{_FEWEST_STATES} recurrent states take {_FEWEST_STATES * page_bytes >> 20} MiB in each process, but "
+            f"{max(0, spare) >> 20} MiB are free. Free some memory, or start fewer workers."
+        )
+    return min(max(room // page_bytes, _FEWEST_STATES), MOST_STATES)
 
 
 def default_slots(

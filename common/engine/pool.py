@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.cache.pages import PageCopy
-from common.cache.state import LayerState, StateLayout
+from common.cache.state import RECURRENT, LayerState, StateLayout
 
 
 def unpack(words: Tensor, state: LayerState) -> dict[str, Tensor]:
@@ -23,21 +23,26 @@ def unpack(words: Tensor, state: LayerState) -> dict[str, Tensor]:
 class KvPool:
     """One rank's pages. Slot s is place s % page_slots of page s // page_slots."""
 
-    def __init__(self, layout: StateLayout, pages: Mapping[int, int], page_slots: int, device: torch.device) -> None:
+    def __init__(
+        self, layout: StateLayout, pages: Mapping[int, int], page_slots: int, device: torch.device, ranks: int = 1
+    ) -> None:
         """`pages` says, by window, how many pages the layers have."""
         self.layout, self.pages, self.page_slots = layout, pages, page_slots
-        # [layers, slots, words] for each of the layout's stacks.
+        heads = -(-layout.recurrent_heads // ranks)
+        # For each of the layout's stacks: the slots of a page, and [layers, slots, words].
+        self.slots_in_page = [heads if stack.window == RECURRENT else page_slots for stack in layout.stacks]
         self.stacks = [
-            torch.empty(
-                len(stack.layers), pages[stack.window] * page_slots, stack.words, dtype=torch.int32, device=device
-            )
-            for stack in layout.stacks
+            torch.empty(len(stack.layers), pages[stack.window] * slots, stack.words, dtype=torch.int32, device=device)
+            for stack, slots in zip(layout.stacks, self.slots_in_page, strict=True)
         ]
-        self._words = {
-            layer: words
-            for stack, stored in zip(layout.stacks, self.stacks, strict=True)
-            for layer, words in zip(stack.layers, stored, strict=True)
-        }
+        self._words: dict[int, Tensor] = {}
+        # For each recurrent layer: [pages, heads, words].
+        self.states: list[Tensor] = []
+        for stack, stored in zip(layout.stacks, self.stacks, strict=True):
+            if stack.window == RECURRENT:
+                self.states = list(torch.unflatten(stored.view(torch.float32), 1, (-1, heads)))
+            else:
+                self._words |= zip(stack.layers, stored, strict=True)
         self.layers = [unpack(self._words[layer], state) for layer, state in enumerate(layout.layers)]
         self.nbytes = sum(stored.nbytes for stored in self.stacks)
 
@@ -47,9 +52,9 @@ class KvPool:
 
     def copy(self, copies: Iterable[PageCopy]) -> None:
         for source, target, window in copies:
-            for stack, stored in zip(self.layout.stacks, self.stacks, strict=True):
-                if window in (None, stack.window):
-                    pages = torch.unflatten(stored, 1, (-1, self.page_slots))
+            for stack, stored, slots in zip(self.layout.stacks, self.stacks, self.slots_in_page, strict=True):
+                if window == stack.window or (window is None and stack.window != RECURRENT):
+                    pages = torch.unflatten(stored, 1, (-1, slots))
                     pages[:, target] = pages[:, source]
 
     def read(self, stack: int, slots: Tensor, into: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from common.engine.backends.index_keys import IndexKeys, Search
 from common.engine.backends.reference.attention import Attention, Selection
 from common.engine.batch import SequenceRows, Visibility, causal, flatten
 from common.engine.pool import KvPool, unpack
+from common.engine.recurrence import Recurrence, Rule, plan_recurrence
 from common.engine.transfer.gather import GatheredPages
 from common.group.collectives import Collectives
 
@@ -29,6 +30,7 @@ class Step(ABC):
         self.rotations: dict[object, Tensor] = {}
         self._attention: dict[int, Attention] = {}
         self._selection: Selection | None = None
+        self._recurrence: Recurrence | None = None
 
     def stored(self, layer: int) -> tuple[dict[str, Tensor], Tensor]:
         """The layer's tensors in this rank's pool, and the slot in them of each row."""
@@ -52,6 +54,12 @@ class Step(ABC):
         """Each row's best keys, as slots of the `context` that the keys are from."""
         self._selection = self._selection or self._plan_selection()
         return self._selection(search, keys)
+
+    def recur(self, layer: int, x: Tensor, rule: Rule, width: int) -> Tensor:
+        """Runs a recurrent layer's rule on [rows, heads, any width], even without rows; gives [rows, heads * width]."""
+        assert self._recurrence
+        self._advance()
+        return self._recurrence(layer, x, rule, width)
 
     @abstractmethod
     def _plan(self, window: int) -> Attention: ...
@@ -82,6 +90,8 @@ class PackedStep(Step):
         self._gathered = GatheredPages(sequences, pool, backend.device, peers) if peers else None
         self._sequences = self._gathered.sequences if self._gathered else sequences
         self._page_tokens = pool.page_slots * shard.ranks
+        if pool.states:
+            self._recurrence = plan_recurrence(pool, sequences, backend.device, peers)
 
     def context(self, layer: int) -> dict[str, Tensor]:
         own = super().context(layer)

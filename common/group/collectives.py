@@ -1,12 +1,13 @@
 """How the ranks of a group exchange tensors: by NCCL between cards, and otherwise by gloo."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import cycle
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -49,6 +50,14 @@ class Collectives:
 
     def all_gather(self, own: Tensor) -> Tensor:
         return self.start_gather(own)()
+
+    def all_to_all(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        """Sends each rank its flat part. Gives what they sent, which has these sizes, end to end."""
+        sent = torch.cat(list(parts)) if self._nccl else torch.cat(list(parts)).cpu()
+        received = sent.new_empty(sum(sizes))
+        with self._watching_peers():
+            self._group.alltoall_base(received, sent, sizes, list(map(len, parts))).wait()
+        return received.to(parts[0].device)
 
     def _swap(self, own: Tensor, everyones: Tensor) -> list[Any]:
         """gloo's allgather copies twice on a thread of its own, which is several times slower on busy cores."""

@@ -76,7 +76,9 @@ class Leader(GroupServicer, Generic[Plan]):
         rank.start(peers)
         members = [rank.identity, *(self._followers[number].identity for number in range(1, rank.ranks))]
         identity = rank.identity._replace(
-            kv_pages=min(member.kv_pages for member in members), pids=tuple(member.pids[0] for member in members)
+            kv_pages=min(member.kv_pages for member in members),
+            state_pages=min(member.state_pages for member in members),
+            pids=tuple(member.pids[0] for member in members),
         )
         await self.worker.run(schedule(identity), identity, self._launch, overlap)
         if stopped := [number for number, status in enumerate(self._statuses) if status.stopping]:

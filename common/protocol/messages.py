@@ -63,7 +63,7 @@ class KvFrame(NamedTuple):
     # Bytes, opaque to all but the pools: for each position, the rows of those layers end to end.
     # An array, a tensor on the receiver's device, or Staged.
     data: Any
-    # `layers` are counted within this stack of the model's StateLayout.
+    # `layers` are counted within this stack of the model's StateLayout. In the recurrent one, `positions` are heads.
     stack: int = 0
 
 
@@ -128,6 +128,7 @@ class Identity(NamedTuple):
     prefill_tokens: int = 1
     kv_bytes_per_token: int = 0
     pids: tuple[int, ...] = ()
+    state_pages: int = 0
 
     @property
     def kv_tokens(self) -> int:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cache.pages import StatePages
+from common.cache.state import RECURRENT
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.sampling.readout import Readout
@@ -25,7 +27,8 @@ class PlainDecoding:
         engine, own = self._engine, [each for each in continuations if each.rank == rank]
         tokens, sequences, readouts = self._input_tokens(own), [], []
         for row, (job, choice, positions, log, pages, *_) in enumerate(own):
-            sequences.append(SequenceRows(positions, positions.stop, (), window_pages=pages))
+            state = StatePages(*pages.get(RECURRENT, ()), *pages.get(RECURRENT, ()))  # in place
+            sequences.append(SequenceRows(positions, positions.stop, (), window_pages=pages, state=state))
             predicted = range(positions.stop, positions.stop + 1)
             readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
         head = engine.head.launch(engine.forward(sequences, tokens), tokens, readouts)

@@ -622,11 +622,14 @@ class Identity(_message.Message):
     PAGE_TOKENS_FIELD_NUMBER: _builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    STATE_PAGES_FIELD_NUMBER: _builtins.int
     kv_pages: _builtins.int
     page_tokens: _builtins.int
     prefill_tokens: _builtins.int
     """Tokens that prefill yields for each choice."""
     kv_bytes_per_token: _builtins.int
+    state_pages: _builtins.int
+    """Of recurrent state."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -640,10 +643,11 @@ class Identity(_message.Message):
         page_tokens: _builtins.int = ...,
         prefill_tokens: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
+        state_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_pages", b"kv_pages", "page_tokens", b"page_tokens", "pids", b"pids", "prefill_tokens", b"prefill_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_pages", b"kv_pages", "page_tokens", b"page_tokens", "pids", b"pids", "prefill_tokens", b"prefill_tokens", "state_pages", b"state_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

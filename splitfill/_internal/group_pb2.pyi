@@ -202,10 +202,15 @@ class Chunk(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    STATE_SOURCE_FIELD_NUMBER: _builtins.int
+    STATE_TARGET_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     stop: _builtins.int
     cached: _builtins.bool
     """The pages already hold these positions, so the layers do not run."""
+    state_source: _builtins.int
+    """Pages of recurrent state, before the chunk and after it; -1 for none."""
+    state_target: _builtins.int
     @_builtins.property
     def lease(self) -> _cluster_pb2.Lease: ...
     @_builtins.property
@@ -218,10 +223,12 @@ class Chunk(_message.Message):
         stop: _builtins.int = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
         cached: _builtins.bool = ...,
+        state_source: _builtins.int = ...,
+        state_target: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "lease", b"lease", "pages", b"pages", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "lease", b"lease", "pages", b"pages", "start", b"start", "state_source", b"state_source", "state_target", b"state_target", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -343,7 +350,7 @@ class Continuation(_message.Message):
     def choice(self) -> Global___Choice: ...
     @_builtins.property
     def tables(self) -> _containers.MessageMap[_builtins.int, Global___PageTable]:
-        """By window."""
+        """By window; -1 is the recurrent state."""
 
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...

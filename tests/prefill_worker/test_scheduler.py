@@ -9,16 +9,18 @@ from common.protocol.messages import Outcome, not_finite
 from common.protocol.records import Columns
 from prefill_worker.prompt import StepLimits
 from prefill_worker.scheduler import PrefillScheduler
+from prefill_worker.snapshots import Snapshots
 
 
 class Group:
-    def __init__(self, pages=1000, page_tokens=4, rows=16, **limits):
+    def __init__(self, pages=1000, page_tokens=4, rows=16, states=0, **limits):
         self.done, self.cached, self.congested, self.computed, self._clock = [], {}, set(), 0, 0
         self.scheduler = PrefillScheduler(
             PageAllocator(pages, page_tokens),
             StepLimits(rows, **limits),
             self._emit,
             lambda job: job.lease.request in self.congested,
+            snapshots=Snapshots(PageAllocator(states, 1), caching=True) if states else None,
         )
 
     def _emit(self, job, event):

@@ -24,6 +24,10 @@ def digests(tokens):
     return values
 
 
+def state(values):
+    return sum(values) % _MODULUS
+
+
 def draw(digest, seed, choice):
     return (digest + 7919 * seed + 104729 * choice) % 1009 % VOCABULARY
 

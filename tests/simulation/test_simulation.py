@@ -12,7 +12,7 @@ def test_every_request_ends_once_with_the_right_values(first_seed):
     # A schedule that never misbehaves would prove nothing.
     exercised = ["retractions", "retractions in flight", "kills", "aborts", "duplicates", "steps without a token"]
     exercised += ["jobs held back", "jobs too large for those up", "flushes on attaching", "dropped tables"]
-    assert all(counts[name] >= 10 for name in [*exercised, "cached rows", "finished"]), counts
+    assert all(counts[name] >= 10 for name in [*exercised, "cached rows", "states from snapshots", "finished"]), counts
 
 
 def test_an_outbox_that_wakes_nobody_shows_as_a_stuck_cluster(monkeypatch):

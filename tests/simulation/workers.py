@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from common.cache.pages import PageAllocator, Shard
-from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
+from common.cache.pages import NO_PAGE, PageAllocator, Shard
+from common.cache.state import RECURRENT, WHOLE, LayerState, RecurrentState, StateLayout, TokenTensor
 from common.protocol.messages import Fragment, KvFrame, not_finite
 from decode_worker import plan as decode_plan
 from decode_worker.pages import DecodePages
@@ -14,12 +14,15 @@ from prefill_worker.plan import PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import readouts_of
 from prefill_worker.scheduler import PrefillScheduler
+from prefill_worker.snapshots import Snapshots
 from tests.simulation import model
 from tests.simulation.shell import Worker
 
 GARBAGE = -1
 # The model has layers that see everything, and one that keeps a copy of its last few values.
 WINDOW = 5
+# It may also have a recurrent layer, each of whose heads keeps a digest of all values so far.
+HEADS = 3
 
 
 class ProcessDiedError(Exception):
@@ -60,6 +63,13 @@ class Pool(PageAllocator):
             self.write(pages, position, values[-1])
         return values
 
+    def check_state(self, page, values):
+        assert self.read([page], HEADS) == [model.state(values)] * HEADS, "a step read another state"
+
+    def write_state(self, page, values):
+        for head in range(HEADS):
+            self.write([page], head, model.state(values))
+
     def copy(self, copies):
         for source, target, _ in copies:
             assert self.references(source) and self.references(target), "a step copied a free page"
@@ -74,13 +84,15 @@ class PrefillGroup(Worker):
         super().__init__(world, address, Pool(-(-world.pool_tokens // page_tokens), page_tokens), weights)
         rows = random.choice([1, 3, 8, 20, 100])
         limits = StepLimits(rows, random.choice([None, 50]), chunked=random.random() < 0.8)
-        self.scheduler = PrefillScheduler(self.pool, limits, self.emit, self.congested, world.caching)
+        self.states = Pool(random.choice([4, 5, 40]), HEADS) if world.traits.layout.recurrent_heads else None
+        snapshots = Snapshots(self.states, world.caching) if self.states else None
+        self.scheduler = PrefillScheduler(self.pool, limits, self.emit, self.congested, world.caching, snapshots)
         self.codecs = PlanCodec(), PlanCodec()
 
     def execute(self, plan):
         plan, faults = self.codecs[1].read(self.codecs[0].write(plan)), []
         self.pool.copy(plan.copies)
-        for job, start, stop, pages, cached in plan.chunks:
+        for job, start, stop, pages, cached, state in plan.chunks:
             tokens = job.tokens[:stop].tolist()
             if model.DEADLY_TOKEN in tokens:
                 raise ProcessDiedError
@@ -88,15 +100,24 @@ class PrefillGroup(Worker):
                 assert model.NAN_TOKEN not in tokens, "a NaN entered the cache"
             values = self.pool.read(pages, stop) if cached else self.pool.extend(pages, start, tokens[start:])
             self.world.counts["cached rows" if cached else "computed rows"] += stop - start
+            if self.states and not cached:
+                assert (state.source == NO_PAGE) == (start == 0)
+                if start:
+                    self.states.check_state(state.source, values[:start])
+                    self.world.counts["states from snapshots"] += state.source != state.target
+                self.states.write_state(state.target, values)
+            if self.states and job.ships_kv and stop == job.rows:
+                self.states.check_state(state.target, values)
             if model.NAN_TOKEN in tokens:
                 faults.append(not_finite(job.lease, stop))
                 continue
             for rank in range(self.ranks):
-                for item in self._share(job, Shard(rank, self.ranks).own(start, stop), values):
+                for item in self._share(job, Shard(rank, self.ranks), start, values):
                     self.world.ship(self, job.destination, item)
         return faults
 
-    def _share(self, job, own, values):
+    def _share(self, job, shard, start, values):
+        own = shard.own(start, len(values))
         for readout in readouts_of(job, own, own):
             if not readout.draws:
                 rows = [(values[row], int(job.tokens[row + 1])) for row in readout.rows]
@@ -109,6 +130,10 @@ class PrefillGroup(Worker):
         if job.ships_kv:  # a rank without rows ships an empty frame
             layout = self.world.traits.layout
             for index, stack in enumerate(layout.stacks):
+                if stack.window == RECURRENT:
+                    heads = shard.own(0, HEADS if len(values) == job.rows else 0)
+                    yield KvFrame(job.lease, heads, range(1), np.full(len(heads), model.state(values), np.int32), index)
+                    continue
                 shipped = own[len(range(own.start, layout.first_needed(stack.window, len(job.tokens)), own.step)) :]
                 data = np.repeat([values[at] for at in shipped], stack.words).astype(np.int32)
                 for layer in range(len(stack.layers)):
@@ -128,6 +153,8 @@ class DecodeWorker(Worker):
         layout = world.traits.layout
         window_pages = layout.most_pages(WINDOW, page_tokens) * world.random.choice([1, 2, 50])
         self.pools = {WHOLE: self.pool, WINDOW: Pool(window_pages, page_tokens)}
+        self.states = Pool(world.random.choice([4, 40]), HEADS) if layout.recurrent_heads else None
+        self.pools |= {RECURRENT: self.states} if self.states else {}
         self.scheduler = DecodeScheduler(
             DecodePages(layout, self.pools), world.traits, self.emit, self.congested, awaits
         )
@@ -145,6 +172,9 @@ class DecodeWorker(Worker):
         for job, choice, positions, log, pages, *_ in step.continuations:
             tokens = [self.drawn[job.lease, choice] if token == PENDING else token for token in log[: positions.stop]]
             values = self.pool.extend(pages[WHOLE], positions.start, tokens[positions.start :])
+            if self.states:
+                self.states.check_state(*pages[RECURRENT], values[: positions.start])
+                self.states.write_state(*pages[RECURRENT], values)
             for position in positions:
                 self.pools[WINDOW].write(pages[WINDOW], position, values[position])
             first = max(0, positions.start + 1 - WINDOW - block)
@@ -161,7 +191,8 @@ class DecodeWorker(Worker):
         return fragments
 
 
-def traits(blocks):
+def traits(blocks, recurrent):
     tensors, block_tokens = (TokenTensor("kv", (4,), "float32"),), 3 if blocks else 0
-    layout = StateLayout([LayerState(tensors)] * model.LAYERS + [LayerState(tensors, WINDOW)], block_tokens)
+    layers = [LayerState(tensors)] * model.LAYERS + [LayerState(tensors, WINDOW)]
+    layout = StateLayout(layers, block_tokens, [RecurrentState(HEADS, 1)] * (recurrent and not blocks))
     return ModelTraits(layout, prefill_tokens=0 if blocks else 1, block_tokens=block_tokens)

@@ -22,7 +22,7 @@ class World:
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.counts, self.now_s = Counter(), 0.0
-        self.traits = traits(blocks=chance.random() < 0.3)
+        self.traits = traits(blocks=chance.random() < 0.3, recurrent=chance.random() < 0.4)
         self.depth, self.caching = chance.choice([1, 2]), chance.random() < 0.75
         self.disorder = chance.choice([0, 0.3, 1])
         # With a deadly request about, nothing else goes wrong, and all the others must survive it.
@@ -216,6 +216,7 @@ class World:
             assert worker.pool.free + load.kv_pages_cached == worker.pool.total
             worker.scheduler.flush_cache()
             assert worker.pool.free == worker.pool.total
+            assert not (worker.states and worker.states.used)
         for dispatcher in self.routers.values():
             assert not any(peer.leases or peer.leased_tokens for peer in dispatcher.fleet.peers)
             for control in dispatcher.fleet.controls:

@@ -67,6 +67,11 @@ DENOISING |= {
     "confidence_threshold": 0.1,
     "sampler_config": {"_cls_name": "EntropyBoundSamplerConfig", "entropy_bound": 0.5},
 }
+# Three key heads leave ranks with two, one and none.
+_HYBRID = _DECODER | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 12, "head_dim": 32}
+_HYBRID |= {"linear_value_head_dim": 40}
+_HYBRID_MOE = _HYBRID | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 24}
 
 
 def _rope(kind, **settings):
@@ -98,6 +103,9 @@ FAMILIES = {
         | _EXPERTS
         | {"num_experts": 5, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     ),
+    "qwen3.5": ("qwen3_5_text", _HYBRID | {"attention_bias": True, "rope_parameters": _YARN}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID_MOE),
+    "qwen3-next": ("qwen3_next", _HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3-vision": ("gemma3", {"text_config": _GEMMA3, "vision_config": _VISION, "initializer_range": 0.2}),
@@ -131,6 +139,8 @@ def write_checkpoint(folder, family, seed=0, dtype=torch.float32, **overrides):
         for name, parameter in model.named_parameters():
             if family == "diffusion" and name.endswith(_DAMPED):
                 parameter.mul_(0.4)
+            if name.endswith("A_log"):  # as drawn, most heads would forget within a token or two
+                parameter.uniform_(-6, 1)
         for name, buffer in model.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias")):
                 buffer.add_(0.2 * torch.randn_like(buffer))

@@ -2,6 +2,7 @@
 
 import torch
 
+from common.cache.pages import StatePages
 from common.engine.backends.backend import reference_backend
 from common.engine.backends.device import Device
 from common.engine.batch import SequenceRows
@@ -27,7 +28,7 @@ def decode_parts(model, **flags):
 @torch.inference_mode()
 def logits_of(engine, tokens):
     """Of a whole prompt, in the pool's first pages."""
-    rows = SequenceRows(range(len(tokens)), len(tokens), range(len(tokens)))
+    rows = SequenceRows(range(len(tokens)), len(tokens), range(len(tokens)), state=StatePages(target=0))
     return engine.head.logits(engine.forward([rows], torch.tensor(tokens))).clone()
 
 

@@ -6,6 +6,7 @@ import torch
 
 from common.engine.backends.device import Device
 from common.engine.backends.reference.attention import AttentionOps
+from common.engine.backends.reference.delta_rule import DeltaRuleOps
 from common.engine.backends.reference.gemm import GemmOps
 from common.engine.backends.reference.logits import LogitOps
 from common.engine.backends.reference.rowwise import RowwiseOps
@@ -18,6 +19,7 @@ class Operators(NamedTuple):
     rowwise: RowwiseOps
     attention: AttentionOps
     logits: LogitOps
+    delta_rule: DeltaRuleOps
 
 
 class Limits:
@@ -41,5 +43,5 @@ class Backend(NamedTuple):
 
 
 def reference_backend(device: Device, dtype: torch.dtype) -> Backend:
-    ops = Operators(dtype, GemmOps(device, dtype), RowwiseOps(), AttentionOps(device), LogitOps(device))
+    ops = Operators(dtype, GemmOps(device, dtype), RowwiseOps(), AttentionOps(device), LogitOps(device), DeltaRuleOps())
     return Backend(device, ops, Limits())

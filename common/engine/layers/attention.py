@@ -51,9 +51,13 @@ class Attention(Module):
             self.k_norm = RMSNorm(ops, config.head_dim, config.norm_eps, config.norm_offset)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.o_proj(self.mix(x, step))
+
+    def mix(self, x: Tensor, step: Step) -> Tensor:
+        """All heads' outputs, side by side."""
         stored, slots = step.stored(self._layer)
         queries = self._rowwise.rotate_and_store(self.qkv_proj(x), self._norms(), self.rope(step), stored["kv"], slots)
-        return self.o_proj(step.attend(self._layer, queries, self._config.scale, self._config.soft_cap))
+        return step.attend(self._layer, queries, self._config.scale, self._config.soft_cap)
 
     def _norms(self) -> HeadNorms | None:
         if self._config.norm_eps is None:

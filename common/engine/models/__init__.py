@@ -6,6 +6,7 @@ from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.models.gemma import Gemma
 from common.engine.models.gpt2 import Gpt2
 from common.engine.models.llama import Llama
+from common.engine.models.qwen3_5 import Qwen35
 
 FAMILIES: dict[str, type[Model]] = {
     "deepseek_v32": DeepSeek,
@@ -18,5 +19,10 @@ FAMILIES: dict[str, type[Model]] = {
     "mistral": Llama,
     "qwen2": Llama,
     "qwen3": Llama,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "qwen3_5_moe_text": Qwen35,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Llama,
+    "qwen3_next": Qwen35,
 }

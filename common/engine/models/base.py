@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.cache.state import LayerState
+from common.cache.state import LayerState, RecurrentState
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
@@ -79,6 +79,10 @@ class Model(Module):
     @property
     def layer_states(self) -> list[LayerState]:
         return self._declared("state")
+
+    @property
+    def recurrent_states(self) -> list[RecurrentState]:
+        return self._declared("recurrent_state")
 
     @property
     def widest_row(self) -> int:

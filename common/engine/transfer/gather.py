@@ -37,7 +37,7 @@ class GatheredPages:
         self._settled, self._written = pages[: len(settled)], pages[len(settled) :]
         self._ahead = self._start(0, self._settled)
         self._shape = len(pages), pool.page_slots, peers.shard.ranks
-        widest = max(stack.words for stack in pool.layout.stacks)
+        widest = max(layer.words for layer in pool.layout.layers)
         self._context = torch.empty(len(pages) * self.page_tokens * widest, dtype=torch.int32, device=device.torch)
 
     def layer(self, layer: int) -> Tensor:

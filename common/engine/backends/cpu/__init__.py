@@ -8,6 +8,7 @@ import torch
 from common.engine.backends.backend import Backend, Limits, Operators, reference_backend
 from common.engine.backends.cpu.attention import NativeAttention
 from common.engine.backends.cpu.compiler import BuildError, native_library
+from common.engine.backends.cpu.delta_rule import NativeDeltaRule
 from common.engine.backends.cpu.gemm import NativeGemm
 from common.engine.backends.cpu.kernels import Kernels, RecordingDevice
 from common.engine.backends.cpu.logits import NativeLogits
@@ -35,4 +36,5 @@ def native_backend(library: ctypes.CDLL) -> Backend:
     device = RecordingDevice(kernels)
     gemm = NativeGemm(device, kernels)
     attention, logits = NativeAttention(device, kernels, gemm), NativeLogits(device, kernels)
-    return Backend(device, Operators(torch.float32, gemm, NativeRowwise(kernels), attention, logits), Limits())
+    ops = Operators(torch.float32, gemm, NativeRowwise(kernels), attention, logits, NativeDeltaRule(kernels))
+    return Backend(device, ops, Limits())

@@ -19,6 +19,11 @@ class NativeRowwise(RowwiseOps):
         self._kernels.call("add", x, delta.contiguous(), *x.shape)
         return x
 
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        x = x.contiguous()
+        self._kernels.call("multiply", x, factors.contiguous(), *x.shape)
+        return x
+
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return self.layer_norm(x, weight, None, eps)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.engine.backends.backend import Backend, Limits, Operators
 from common.engine.backends.cuda import attention, logits, sparse
+from common.engine.backends.cuda.delta_rule import TritonDeltaRule
 from common.engine.backends.cuda.experts import mix_experts
 from common.engine.backends.cuda.head import OwnLogprobs
 from common.engine.backends.cuda.rowwise import TritonRowwise
@@ -33,7 +34,8 @@ class CardLimits(Limits):
 
 def triton_backend(device: Device, dtype: torch.dtype, chip: Chip, same_bits: bool) -> Backend:
     gemm, attending = TritonGemm(device, dtype, chip), TritonAttention(device, chip, same_bits)
-    return Backend(device, Operators(dtype, gemm, TritonRowwise(), attending, TritonLogits(device)), CardLimits())
+    ops = Operators(dtype, gemm, TritonRowwise(), attending, TritonLogits(device), TritonDeltaRule())
+    return Backend(device, ops, CardLimits())
 
 
 class TritonGemm(GemmOps):

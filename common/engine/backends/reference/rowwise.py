@@ -31,6 +31,10 @@ class RowwiseOps:
         """In place."""
         return x.add_(delta)
 
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """In place."""
+        return x.mul_(factors)
+
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], weight, eps).to(x.dtype)
 

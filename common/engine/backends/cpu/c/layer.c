@@ -12,13 +12,19 @@ enum { TASK_ROWS = 16 };
   } \
   void name(const type *p) { run_tasks(name##_task, p, PARTS_OF(p->rows, TASK_ROWS)); }
 
-typedef struct { float *x; const float *delta; long rows, size; } addition;
+typedef struct { float *x; const float *other; long rows, size; } in_place;
 
-INLINE void add_row(const addition p, long row) {
+INLINE void add_row(const in_place p, long row) {
 #pragma omp simd
-  for (long i = row * p.size; i < (row + 1) * p.size; i++) p.x[i] += p.delta[i];
+  for (long i = row * p.size; i < (row + 1) * p.size; i++) p.x[i] += p.other[i];
 }
-BY_ROW(add, addition)
+BY_ROW(add, in_place)
+
+INLINE void multiply_row(const in_place p, long row) {
+#pragma omp simd
+  for (long i = row * p.size; i < (row + 1) * p.size; i++) p.x[i] *= p.other[i];
+}
+BY_ROW(multiply, in_place)
 
 INLINE float dot(const float *a, const float *b, long size) {
   floats sums = {0};
@@ -52,8 +58,6 @@ BY_ROW(norm, normalisation)
 enum { SILU, GELU_TANH, GELU, SIGMOID };
 // If gated, a row of x is twice as long, and its second half multiplies the result.
 typedef struct { const float *x; float *out; long rows, size, function, gated; } activation;
-
-INLINE float over_sigmoid(float x) { return 1 + fast_exp(x < -87.0f ? 87.0f : -x); }
 
 #define EACH(formula) \
   _Pragma("omp simd") for (long i = 0; i < p.size; i++) { const float v = x[i]; out[i] = formula; } \

@@ -84,6 +84,8 @@ INLINE float fast_exp(float x) {
   return FMA(FMA(FMA(tail, r, 0.5f), r, 1.0f), r, 1.0f) * rounded.value;
 }
 
+INLINE float over_sigmoid(float x) { return 1 + fast_exp(x < -87.0f ? 87.0f : -x); }
+
 // Near zero the quotient cancels, and a soft cap would multiply that error, so a series stands in there.
 INLINE float fast_tanh(float x) {
   const float square = x * x, fade = fast_exp(-2 * fabsf(x));

@@ -1,0 +1,56 @@
+"""What the cache saves a model with recurrent layers."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.prefill_worker.test_scheduler import Group
+
+
+def multiple_choice(contexts, length=50):
+    return [[number] * length + [100 + ending] * 5 for number in range(contexts) for ending in range(4)]
+
+
+@pytest.mark.parametrize("rows", [7, 64, 10_000])
+@pytest.mark.parametrize(("contexts", "shuffled"), [(40, False), (4, True)])
+def test_endings_that_come_together_share_their_context(rows, contexts, shuffled):
+    group, prompts = Group(10_000, rows=rows, states=8), multiple_choice(contexts)
+    if shuffled:
+        random.Random(0).shuffle(prompts)
+    for number, prompt in enumerate(prompts):
+        group.add(str(number), prompt)
+    group.drain()
+    assert len(group.done) == len(prompts) and group.computed == contexts * (50 + 4 * 5)
+
+
+@pytest.mark.parametrize("steps", range(8))
+def test_endings_that_come_late_compute_it_at_most_once_more(steps):
+    group, (first, *others) = Group(states=8), multiple_choice(1)
+    group.add("first", first)
+    for _ in range(steps):
+        group.step()
+    for number, prompt in enumerate(others):
+        group.add(str(number), prompt)
+    group.drain()
+    assert group.computed == 50 * (1 if 16 * steps < 50 else 2) + 4 * 5
+
+
+def test_one_by_one_the_second_ending_finds_the_fork():
+    group = Group(states=8)
+    assert [group.run(prompt) for prompt in multiple_choice(1)] == [0, 0, 50, 50]
+
+
+def test_forks_within_forks():
+    group = Group(states=16)
+    for number, (a, b) in enumerate(itertools.product(range(3), repeat=2)):
+        group.add(str(number), [9] * 30 + [a] * 21 + [10 + b] * 3)
+    group.drain()
+    assert group.computed == 30 + 3 * 21 + 9 * 3
+
+
+def test_a_snapshot_serves_its_own_salt_until_a_flush():
+    group = Group(states=8)
+    assert [group.run(range(n), salt) for n, salt in [(20, "a"), (30, "b"), (30, "a"), (30, "a")]] == [0, 0, 20, 30]
+    group.scheduler.flush_cache()
+    assert group.run(range(40), "a") == 0
