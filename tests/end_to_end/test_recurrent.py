@@ -39,12 +39,12 @@ def test_endings_sent_together_compute_their_context_once(tiny, cp):
     prompts = [[*context, end, *oracle.random_prompt(9, end)] for end in range(1, 5) for context in contexts]
     with in_process(model, cp=cp, chunk_tokens=40) as cluster:
         generations = cluster.client.generate_batch(prompts, Sampling(max_tokens=3, seed=1), **SCORED)
-        assert sum(each.cached_tokens for each in generations) == 3 * sum(map(len, contexts))
+        assert sum(each.usage.cached_tokens for each in generations) == 3 * sum(map(len, contexts))
         for generation in generations:
             oracle.assert_generation_matches(generation, model)
         # A conversation goes on from the end of its last prompt.
         longer = cluster.client.generate(prompts[0] + [5] * 20, Sampling(max_tokens=3, seed=1), **SCORED)
-        assert longer.cached_tokens == len(prompts[0])
+        assert longer.usage.cached_tokens == len(prompts[0])
         oracle.assert_generation_matches(longer, model)
 
 

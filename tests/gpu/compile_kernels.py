@@ -18,6 +18,7 @@ from common.engine.backends.cuda.operators import triton_backend
 from common.engine.backends.cuda.tiling import Chip
 from common.engine.backends.device import Device
 from common.engine.backends.index_keys import IndexKeys, Search
+from common.engine.backends.reference.delta_rule import DeltaShape, DeltaWeights, Segments
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.backends.reference.rowwise import HeadNorms
 from common.engine.batch import SequenceRows, causal
@@ -87,6 +88,14 @@ def the_rest(ops):
     ops.logits.gumbel(np.zeros((2, 2), np.uint32), VOCAB_SIZE)
 
 
+def recurrence(ops):
+    """At the sizes of Qwen3.5."""
+    shape, segments = DeltaShape(2, 128, 128, 4), Segments(*torch.tensor([[0], [2], [-1], [0]]))
+    weights = DeltaWeights(torch.empty(16, shape.taps, shape.channels), *torch.empty(2, 16, shape.group))
+    rows = torch.empty(2, 16, shape.channels + 2 * shape.group, dtype=ops.dtype)
+    ops.delta_rule.run(rows, shape, weights, torch.empty(1, 16, shape.words), segments)
+
+
 def ops_for(capability, dtype):
     compile_instead_of_launching(capability)
     return triton_backend(Device(), dtype, Chip(capability == 90, 132), same_bits=False).ops
@@ -96,6 +105,7 @@ if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         products(ops_for(capability, torch.bfloat16), 128, with_head=True)
         the_rest(ops_for(capability, torch.bfloat16))
+        recurrence(ops_for(capability, torch.bfloat16))
         sparse_and_experts(ops_for(capability, torch.bfloat16), fp8=True)
         # The other tilings are the same on every chip, so the one with less shared memory is their test.
         if capability != 90:

@@ -8,10 +8,11 @@ import torch
 
 from common.cache.pages import Shard
 from common.engine.backends.backend import reference_backend
+from common.engine.backends.reference.delta_rule import DeltaShape
 from common.engine.backends.reference.rowwise import HeadNorms
 from common.engine.batch import SequenceRows, bidirectional, causal
 from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_triton
-from tests.support import sparse
+from tests.support import delta_rule, sparse
 from tests.support.operators import matrix_of
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
@@ -85,6 +86,11 @@ def test_rotate_and_store(dtype, does, heads, kv_heads, dim):
     queries = ops.rowwise.rotate_and_store(qkv.clone(), norms, rotation, pool[:, :2], slots)
     assert_close(queries, plain.rowwise.rotate_and_store(qkv, norms, rotation, plain_pool[:, :2], slots))
     assert_close(pool, plain_pool)
+
+
+@each_dtype
+def test_delta_rule(dtype):
+    delta_rule.check(open_triton(dtype), DeltaShape(2, 12, 20, 4), 5)
 
 
 def paged(backend, positions, kv_heads, dim, window):

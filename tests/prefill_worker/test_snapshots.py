@@ -54,3 +54,11 @@ def test_a_snapshot_serves_its_own_salt_until_a_flush():
     assert [group.run(range(n), salt) for n, salt in [(20, "a"), (30, "b"), (30, "a"), (30, "a")]] == [0, 0, 20, 30]
     group.scheduler.flush_cache()
     assert group.run(range(40), "a") == 0
+
+
+def test_scores_that_start_late_mark_a_fork():
+    group = Group(states=8)
+    for number, prompt in enumerate(multiple_choice(1)):
+        group.add(str(number), prompt, start=50)
+        group.drain()
+    assert list(group.cached.values()) == [0, 50, 50, 50]

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from common.engine.backends.cpu import compiler, native_backend
+from common.engine.backends.reference.delta_rule import DeltaShape
 from common.engine.backends.reference.rowwise import HeadNorms
 from common.engine.batch import SequenceRows, bidirectional, causal
-from tests.support import sparse
+from tests.support import delta_rule, sparse
 from tests.support.engines import REFERENCE
 from tests.support.operators import matrix_of
 
@@ -118,6 +119,15 @@ def test_rowwise_operators(ops):
         works += [lambda ops, x, f=function: ops.activate(x, f), lambda ops, x, f=function: ops.gate(x, f)]
     for work in works:
         close(assert_rows_are_independent(partial(work, ops.rowwise), x), work(PLAIN.rowwise, x.clone()))
+
+
+@pytest.mark.parametrize(
+    "shape", [DeltaShape(2, 128, 128, 4), DeltaShape(3, 10, 37, 2), DeltaShape(1, 16, 8, 1)], ids=str
+)
+def test_the_delta_rule_has_the_same_bits_at_any_cut(backend, ops, shape):
+    delta_rule.check(REFERENCE, shape, 5)
+    for first, *others in delta_rule.check(backend, shape, 70):
+        assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("normed", ["nothing", "queries and keys", "values too"])
