@@ -8,6 +8,8 @@ from splitfill.settings import Settings
 
 # Keys that say nothing about the model's arithmetic.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype"}
+# Types that transformers knows under another name. Their checkpoints ship that model's code, which is never run.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 def without_incidentals(saved: dict[str, Any]) -> dict[str, Any]:
@@ -18,6 +20,8 @@ def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
     """transformers' config of the whole checkpoint, and that of its language model."""
     from transformers import CONFIG_MAPPING  # late, so that the router can keep it from importing torch
 
+    if alias := _ALIASES.get(str(saved.get("model_type"))):
+        saved = saved | {"model_type": alias}
     model_type = saved.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise StartupError(

@@ -20,13 +20,18 @@ Mask = Callable[[Sequence[SequenceRows], int, int], Visibility]
 
 
 class Step(ABC):
-    """A layer stores its rows, and then calls `attend` or `context` once, with or without rows."""
+    """A layer stores its rows, and then calls `attend` or `context` once, with or without rows.
+
+    One that stores nothing may attend to an earlier layer.
+    """
 
     def __init__(self, pool: KvPool, positions: Tensor, slots: dict[int, Tensor], advance: Callable[[], None]) -> None:
         """`slots` are by window."""
         self._pool, self.positions, self._slots, self._advance = pool, positions, slots, advance
         # By RoPE, so that layers that rotate alike compute their angles once.
         self.rotations: dict[object, Tensor] = {}
+        # The keys that the last indexer selected, for layers that have none.
+        self.selected: Tensor | None = None
         self._attention: dict[int, Attention] = {}
         self._selection: Selection | None = None
 
@@ -39,14 +44,19 @@ class Step(ABC):
         self._advance()
         return self._pool.layers[layer]
 
-    def attend(self, layer: int, queries: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, cap: float = 0.0, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attention of [rows, heads, dim] over the layer's "kv"; gives [rows, heads * dim]."""
-        kv, window = self.context(layer)["kv"], self._pool.layout.layers[layer].window
-        if not len(queries):
-            return queries.flatten(1)
+        kv = self.context(layer)["kv"]
+        return self.attention(layer)(queries, kv, scale, cap, sinks) if len(queries) else queries.flatten(1)
+
+    def attention(self, layer: int) -> Attention:
+        """For tensors of the layer's `context`. The step must have rows."""
+        window = self._pool.layout.layers[layer].window
         if window not in self._attention:
             self._attention[window] = self._plan(window)
-        return self._attention[window](queries, kv, scale, cap)
+        return self._attention[window]
 
     def select(self, search: Search, keys: IndexKeys) -> Tensor:
         """Each row's best keys, as slots of the `context` that the keys are from."""

@@ -58,6 +58,19 @@ def test_families_at_every_topology(tiny, family, cp, chunk_tokens):
         check_mixed_batch(cluster, prompts, [oracle.random_prompt(length, 1) for length in (1, 3, 16, 47)])
 
 
+@pytest.mark.parametrize(("cp", "chunk_tokens"), [(1, 0), (3, 29), (8, 29)])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "glm"])
+def test_shared_kv_sinks_and_latents_at_every_topology(tiny, family, cp, chunk_tokens):
+    with in_process(tiny(family), cp=cp, chunk_tokens=chunk_tokens, overlap=cp == 3) as cluster:
+        prompts = [oracle.random_prompt(length, 0) for length in (2, 30, 140)]
+        check_mixed_batch(cluster, prompts, [oracle.random_prompt(length, 1) for length in (1, 16, 61)])
+        branch = prompts[-1][:101] + prompts[1]
+        generation = cluster.client.generate(branch, GREEDY, prompt_scores=ScoreOptions(), output_scores=ScoreOptions())
+    assert generation.usage.cached_tokens == 101
+    oracle.assert_greedy(generation, tiny(family), GREEDY.max_tokens)
+    assert generation_bits(generation) == SEEN.setdefault(family, generation_bits(generation))
+
+
 @pytest.mark.parametrize("family", ["llama-biased", "linear", "dynamic", "yarn", "longrope"])
 def test_llama_variants(tiny, family):
     with in_process(tiny(family)) as cluster:

@@ -44,7 +44,8 @@ def assert_rollouts_equal_their_rescoring(roller, scorer, prompts, max_tokens):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [("llama-biased", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
-    + [("gemma2", torch.bfloat16), ("gpt2", torch.float32), ("qwen3-moe", torch.bfloat16), ("deepseek", torch.float32)],
+    + [("gemma2", torch.bfloat16), ("gpt2", torch.float32), ("qwen3-moe", torch.bfloat16), ("deepseek", torch.float32)]
+    + [(family, torch.bfloat16) for family in ("gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "glm")],
     ids=str,
 )
 def test_every_kind_of_model_weight_and_score(tmp_path, family, dtype):

@@ -47,11 +47,15 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.__getitem__ = launcher
 
 
+def attention(ops, heads, kv_heads, dim, cap=0.0, sinks=None):
+    queries, kv = (torch.empty(shape, dtype=ops.dtype) for shape in [(2, heads, dim), (64, 2, kv_heads, dim)])
+    ops.attention.plan(SEEN)(queries, kv, 1.0, cap, sinks)
+    ops.attention.plan_fixed(SEEN.on_device(Device()))(queries, kv, 1.0, cap, sinks)
+
+
 def products(ops, dim, with_head, cap=0.0):
-    queries, kv = (torch.empty(shape, dtype=ops.dtype) for shape in [(2, 32, dim), (64, 2, 8, dim)])
+    attention(ops, 32, 8, dim, cap)
     index = torch.zeros(2, dtype=torch.int64)
-    ops.attention.plan(SEEN)(queries, kv, 1.0, cap)
-    ops.attention.plan_fixed(SEEN.on_device(Device()))(queries, kv, 1.0, cap)
     if with_head:
         weight = torch.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=ops.dtype)  # never touched, so it takes no memory
         ops.gemm.fused_head(Matrix(weight, *weight.shape), cap).logprobs(weight[:2], index)
@@ -70,6 +74,25 @@ def sparse_and_experts(ops, fp8):
     gate_up, down = Matrix(empty(256, 512, 256), 512, 256), Matrix(empty(256, 256, 256), 256, 256)
     routing = torch.zeros(2, 8, dtype=torch.int64), torch.empty(2, 8)
     ops.gemm.experts(empty(2, 256), *routing, gate_up, partial(ops.rowwise.gate, function="gelu_tanh"), down)
+
+
+def other_published_shapes(ops):
+    def empty(*shape):
+        return torch.empty(shape, dtype=ops.dtype)
+
+    # gpt-oss-20b
+    attention(ops, 64, 8, 64, sinks=torch.empty(64))
+    gate_up, down = Matrix(empty(32, 5760, 2880), 5760, 2880), Matrix(empty(32, 2880, 2880), 2880, 2880)
+    routing, biases = (torch.zeros(2, 4, dtype=torch.int64), torch.empty(2, 4)), (empty(32, 5760), empty(32, 2880))
+    ops.gemm.experts(empty(2, 2880), *routing, gate_up, lambda inner: empty(len(inner), 2880), down, biases)
+    # The global layers of Gemma 4 26B-A4B
+    attention(ops, 16, 2, 512)
+    # DeepSeek V3
+    ops.attention.plan(SEEN).over_latents(empty(2, 128, 576), empty(64, 576), 512, 1.0)
+    # GLM-5
+    search = Search(empty(2, 32, 128), torch.empty(2, 32), 2048)
+    selected = ops.attention.plan_selection(SEEN)(search, IndexKeys(empty(64, 128)))
+    ops.attention.attend_selected(empty(2, 64, 576), empty(64, 576), selected, 512, 1.0)
 
 
 def the_rest(ops):
@@ -97,6 +120,7 @@ if __name__ == "__main__":
         products(ops_for(capability, torch.bfloat16), 128, with_head=True)
         the_rest(ops_for(capability, torch.bfloat16))
         sparse_and_experts(ops_for(capability, torch.bfloat16), fp8=True)
+        other_published_shapes(ops_for(capability, torch.bfloat16))
         # The other tilings are the same on every chip, so the one with less shared memory is their test.
         if capability != 90:
             products(ops_for(capability, torch.float16), 256, with_head=False, cap=50.0)

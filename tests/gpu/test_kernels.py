@@ -58,11 +58,13 @@ def test_gate(dtype):
 
 
 @each_dtype
-def test_experts(dtype):
+@pytest.mark.parametrize("biased", [False, True])
+def test_experts(dtype, biased):
     """Expert 0 has no rows, and expert 1 has all of them, which is more than a tile."""
     backend, ops, plain = twins(dtype)
     gate_up, down = (matrix_of(ops, noise(backend, 5, *shape) / 12) for shape in [(2 * 70, 72), (72, 70)])
     experts = gate_up, partial(plain.rowwise.gate, function="silu"), down
+    experts += ((noise(backend, 5, 2 * 70) / 4, noise(backend, 5, 72) / 4),) if biased else ()
     rows, shares = noise(backend, 67, 72), noise(backend, 67, 2).float().softmax(1)
     rows[5] = torch.nan
     chosen = torch.stack([torch.randint(2, 5, (67,)), torch.tensor(1).expand(67)], 1).to(backend.device.torch)
@@ -134,6 +136,29 @@ def test_with_same_bits_decode_attends_as_prefill_does(window):
     assert torch.equal(
         ops.attention.plan_fixed(seen.on_device(backend.device))(queries[decoded], kv, 0.25), whole[decoded]
     )
+
+
+@each_dtype
+def test_attention_with_sinks(dtype):
+    """In decode, the first context leaves all parts but one empty, and the last has several."""
+    backend, ops, plain = twins(dtype)
+    kv, sequences = paged(backend, [range(1), range(300, 301)], 2, 16, 200)
+    visibility, sinks = causal(sequences, PAGE, 200), backend.device.to_device(np.float32([4, -200, 200, 0.5]))
+    arguments = noise(backend, 2, 4, 16), kv, 0.25, 0.0, sinks
+    for attend in (ops.attention.plan(visibility), ops.attention.plan_fixed(visibility.on_device(backend.device))):
+        assert_close(attend(*arguments), plain.attention.plan(visibility)(*arguments))
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "value_dim", "dim"), [(35, 24, 32), (2, 512, 576)])
+def test_attention_to_all_latents(dtype, heads, value_dim, dim):
+    backend, ops, plain = twins(dtype)
+    kv, sequences = paged(backend, [range(1), range(63, 70, 6)], 1, dim, 0)
+    visibility = causal(sequences, PAGE, 0)
+    arguments = noise(backend, 3, heads, dim), kv[:, 0, 0], value_dim, dim**-0.5
+    expected = plain.attention.plan(visibility).over_latents(*arguments)
+    assert expected.isfinite().all()
+    assert_close(ops.attention.plan(visibility).over_latents(*arguments), expected)
 
 
 @each_dtype

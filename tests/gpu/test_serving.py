@@ -17,7 +17,18 @@ EVERYTHING = ScoreOptions(top_k=2, rank=True, entropy=True, named_ids=[7, 3])
 
 
 @pytest.mark.parametrize(
-    ("family", "length"), [("qwen3", 12), ("mistral", 24), ("gpt2", 5), ("gemma2", 4), ("deepseek", 10)]
+    ("family", "length"),
+    [
+        ("qwen3", 12),
+        ("mistral", 24),
+        ("gpt2", 5),
+        ("gemma2", 4),
+        ("deepseek", 10),
+        ("gemma4", 3),
+        ("gpt-oss", 3),
+        ("deepseek-v3", 3),
+        ("glm", 9),
+    ],
 )
 def test_scores_and_decoding_match_transformers(tiny, family, length):
     """Three choices leave a padding row in their bucket. Mistral's prompt is longer than its window,
@@ -40,7 +51,9 @@ def test_a_denoised_block_matches_transformers(tiny, tmp_path):
     denoising.assert_choices_match(generation, model, sampling)
 
 
-@pytest.mark.parametrize(("family", "indexer_dtype"), [("deepseek", "fp8"), ("diffusion", "auto")])
+@pytest.mark.parametrize(
+    ("family", "indexer_dtype"), [("deepseek", "fp8"), ("diffusion", "auto"), ("gemma4", "auto"), ("gpt-oss", "auto")]
+)
 def test_the_hard_families_in_a_narrow_type(tiny, tmp_path, family, indexer_dtype):
     """Rounding may swap a key or an expert at a position, so only the typical error is bounded."""
     model = edited(tiny(family), tmp_path, "generation_config.json", max_denoising_steps=2)
@@ -72,7 +85,7 @@ def test_with_same_bits_a_rollout_equals_its_rescoring(tiny):
             assert bits_of(rescored) == bits_of(choice.scores)
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "diffusion"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "diffusion", "gemma4", "gpt-oss", "deepseek-v3"])
 def test_a_rank_without_rows_runs_the_model(tiny, family):
     with serving(tiny(family), "float32", cp=2, decode=0) as cluster:
         oracle.assert_scores_match(cluster.client.score([5, 6]), tiny(family), [5, 6])

@@ -67,5 +67,5 @@ def check_compiled(compiled, capability):
         assert report["shared_bytes"] <= SHARED_BYTES[capability], report
     on_tensor_cores = {report["kernel"] for report in compiled if report["wgmma" if capability == 90 else "mma"]}
     assert on_tensor_cores == {"_attend", "_reduce_product", "_expert_product", "_score_keys"} | (
-        {"_attend_selected"} if capability == 80 else set()
+        {"_attend_latents"} if capability == 80 else set()
     )

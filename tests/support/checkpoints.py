@@ -51,11 +51,27 @@ _GEMMA3 = _GEMMA | {
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 _EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
-_DEEPSEEK = _DECODER | _EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8}
-_DEEPSEEK |= {"n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}}
-_DEEPSEEK |= {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+_MLA = _DECODER | _EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8}
+_MLA |= {"n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}}
+_MLA |= {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
 # With few heads the ReLU leaves ties at zero, which transformers breaks at will.
-_DEEPSEEK |= {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
+_DEEPSEEK = _MLA | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
+_ONE_GROUP = {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}
+_GLM = _DEEPSEEK | _ONE_GROUP | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
+_GLM |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+_KIMI = _MLA | _ONE_GROUP | {"rope_parameters": _MLA["rope_parameters"] | {"beta_fast": 1.0, "beta_slow": 1.0}}
+_GPT_OSS = _DECODER | {"head_dim": 16, "sliding_window": 19, "num_local_experts": 5, "num_experts_per_tok": 2}
+_GPT_OSS |= {"intermediate_size": 64, "swiglu_limit": 2.0, "rope_parameters": _YARN | {"truncate": False}}
+_GEMMA4 = _DECODER | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 19, "final_logit_softcapping": 5.0}
+_GEMMA4 |= {"layer_types": _GEMMA["layer_types"]}
+# Like the published E2B: the last three layers read the KV of the second and the third.
+_GEMMA4_SMALL = _GEMMA4 | {"num_hidden_layers": 6, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+_GEMMA4_SMALL |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}
+_PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE}
+_VALUES_ARE_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = _GEMMA4 | _VALUES_ARE_KEYS | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_GEMMA4_MOE |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA4_VISION = _VISION | {"model_type": "gemma4_vision", "num_key_value_heads": 1, "head_dim": 16}
 CANVAS = 8
 _DIFFUSION = _DECODER | {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "sliding_window": 12}
 _DIFFUSION |= {"layer_types": _GEMMA["layer_types"], "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -101,18 +117,32 @@ FAMILIES = {
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3-vision": ("gemma3", {"text_config": _GEMMA3, "vision_config": _VISION, "initializer_range": 0.2}),
+    "gemma4": ("gemma4_text", _GEMMA4_SMALL | _PER_LAYER),
+    "gemma4-moe": ("gemma4", {"text_config": _GEMMA4_MOE, "vision_config": _GEMMA4_VISION, "initializer_range": 0.2}),
+    "gemma4-unified": ("gemma4_unified", {"text_config": _GEMMA4_SMALL | _VALUES_ARE_KEYS, "initializer_range": 0.2}),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
+    "deepseek-v3": ("deepseek_v3", _MLA),
+    "kimi": (
+        "kimi_k25",
+        {"text_config": _KIMI, "vision_config": _VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
+    ),
+    "glm": ("glm_moe_dsa", _GLM),
     "deepseek": ("deepseek_v32", _DEEPSEEK),
     "diffusion": (
         "diffusion_gemma",
         {
             "text_config": _DIFFUSION,
-            "vision_config": _VISION | {"model_type": "gemma4_vision", "num_key_value_heads": 1, "head_dim": 16},
+            "vision_config": _GEMMA4_VISION,
             "canvas_length": CANVAS,
             "initializer_range": 0.2,
         },
     ),
     "gpt2": ("gpt2", _COMMON | {"n_embd": 64, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True}),
 }
+
+
+def auto_class(kind):
+    return transformers.AutoModelForImageTextToText if kind == "kimi_k25" else transformers.AutoModelForCausalLM
 
 
 def write_checkpoint(folder, family, seed=0, dtype=torch.float32, **overrides):
@@ -123,10 +153,10 @@ def write_checkpoint(folder, family, seed=0, dtype=torch.float32, **overrides):
         model = transformers.DiffusionGemmaForBlockDiffusion(config)
         model.generation_config = model.generation_config_class(**copy.deepcopy(DENOISING))
     else:
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto_class(kind).from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("bias"):  # ones and zeros would hide a mix-up
                 parameter.add_(0.2 * torch.randn_like(parameter))
         for name, parameter in model.named_parameters():
             if family == "diffusion" and name.endswith(_DAMPED):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.checkpoints import VOCAB_SIZE, auto_class
 
 TOLERANCE = 1e-3
 
@@ -18,7 +18,7 @@ def reference_model(model):
         return transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(model, dtype=torch.float32).eval()
     # The default, torch's fused attention, leaves out the soft cap.
     attention = {"attn_implementation": "eager"} if kind == "gemma2" else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **attention).eval()
+    return auto_class(kind).from_pretrained(model, dtype=torch.float32, **attention).eval()
 
 
 @torch.no_grad()

@@ -29,6 +29,9 @@ class Module(nn.Module):
 class Loadable(Module):
     """By default, a parameter has the name and shape that it has in a checkpoint."""
 
+    # Names under this module that checkpoints may hold although the model never reads them.
+    unused: tuple[str, ...] = ()
+
     def sources(self, path: str) -> Iterator[Source]:
         """`path` is this module's name in the model."""
         for name, own in self.named_parameters(recurse=False):

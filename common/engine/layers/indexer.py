@@ -24,6 +24,7 @@ class IndexerConfig:
     rotary_dim: int
     top_k: int
     fp8_keys: bool
+    interleaved_rope: bool
 
     def __post_init__(self) -> None:
         if self.top_k < 1 or self.head_dim < self.rotary_dim:
@@ -52,14 +53,15 @@ class Indexer(nn.Module):
         self, x: Tensor, low_rank: Tensor, rotation: Tensor, stored: dict[str, Tensor], slots: Tensor
     ) -> Search:
         """Stores the rows' keys, and returns what they look for."""
-        key = rotate(self.k_norm(self.wk(x).float()), rotation)
+        key = rotate(self.k_norm(self.wk(x).float()), rotation, self._config.interleaved_rope)
         if self._config.fp8_keys:
             key, scales = quantise(key)
             stored["index_scale"].index_copy_(0, slots, scales)
         stored["index_key"].index_copy_(0, slots, key.to(stored["index_key"].dtype))
         queries = torch.unflatten(self.wq_b(low_rank), 1, (self._config.heads, -1))
+        queries = rotate(queries, rotation[:, None], self._config.interleaved_rope)
         # The paper's constant factors are left out, since they change no order.
-        return Search(rotate(queries, rotation[:, None]), self.weights_proj(x), self._config.top_k)
+        return Search(queries, self.weights_proj(x), self._config.top_k)
 
     @staticmethod
     def keys(context: dict[str, Tensor]) -> IndexKeys:

@@ -52,7 +52,7 @@ class Linear(MatrixModule):
     def __init__(self, ops: Operators, inputs: int, outputs: int, bias: bool = False, wide: bool = False) -> None:
         super().__init__(ops, outputs, inputs, wide=wide)
         self.row_width = outputs
-        self.bias = parameter(outputs, dtype=ops.dtype) if bias else None
+        self.bias = parameter(outputs, dtype=torch.float32 if wide else ops.dtype) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return self._gemm.linear(x, self.matrix, self.bias)

@@ -1,10 +1,10 @@
-"""DeepSeek's multi-head latent attention (MLA), over the keys that an indexer selects."""
+"""DeepSeek's multi-head latent attention (MLA), over all keys or those that an indexer selects."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cache.state import LayerState
 from common.engine.backends.backend import Operators
@@ -24,19 +24,26 @@ _LOW_RANK_EPS = 1e-6
 @dataclass(frozen=True)
 class MlaConfig:
     heads: int
-    query_rank: int
+    # None if queries come straight from the hidden state.
+    query_rank: int | None
     kv_rank: int
     # A key has a part without positions (NoPE), and a rotary part that all heads share.
     nope_dim: int
     rope_dim: int
     value_dim: int
     rope: RopeConfig
-    indexer: IndexerConfig
+    interleaved_rope: bool
+    # Whether it attends to selected keys only. A sparse layer without an indexer takes the last selection.
+    sparse: bool = False
+    indexer: IndexerConfig | None = None
 
 
 class Mla(Module):
     """A token stores one latent for all heads. Keys and values are never expanded from it: each head's key
     matrix is absorbed into its query, and its value matrix is applied to the mixed latents."""
+
+    # Like those of a wide matrix, its products by head are rounded by the batch on a GPU.
+    wide = True
 
     def __init__(self, ops: Operators, config: MlaConfig, hidden_size: int, layer: int) -> None:
         super().__init__()
@@ -44,38 +51,44 @@ class Mla(Module):
         heads, nope_dim, latent_dim = config.heads, config.nope_dim, config.kv_rank + config.rope_dim
         self._scale = (nope_dim + config.rope_dim) ** -0.5 * config.rope.softmax_factor
         self.row_width = heads * latent_dim
-        self.down_proj = FusedLinear(
-            ops, hidden_size, [("q_a_proj", config.query_rank), ("kv_a_proj_with_mqa", latent_dim)]
-        )
-        self.q_a_layernorm = RMSNorm(ops, config.query_rank, _LOW_RANK_EPS)
+        query_size = heads * (nope_dim + config.rope_dim)
+        query_part = ("q_a_proj", config.query_rank) if config.query_rank else ("q_proj", query_size)
+        self._down_sizes = [query_part[1], config.kv_rank, config.rope_dim]
+        self.down_proj = FusedLinear(ops, hidden_size, [query_part, ("kv_a_proj_with_mqa", latent_dim)])
+        self.q_a_layernorm = RMSNorm(ops, config.query_rank, _LOW_RANK_EPS) if config.query_rank else nn.Identity()
+        self.q_b_proj = Linear(ops, config.query_rank, query_size) if config.query_rank else nn.Identity()
         self.kv_a_layernorm = RMSNorm(ops, config.kv_rank, _LOW_RANK_EPS)
-        self.q_b_proj = Linear(ops, config.query_rank, heads * (nope_dim + config.rope_dim))
         self.absorb_keys = _UpProjection(ops, config, config.kv_rank, nope_dim, lambda head: head[:nope_dim].T)
         self.expand_values = _UpProjection(ops, config, config.value_dim, config.kv_rank, lambda head: head[nope_dim:])
         self.o_proj = Linear(ops, heads * config.value_dim, hidden_size)
         self.rope = Rope(ops, config.rope)
-        self.indexer = Indexer(ops, config.indexer, hidden_size, config.query_rank)
-        self.state = LayerState((token_tensor(ops, "latent", latent_dim), *self.indexer.tensors))
+        self.indexer = Indexer(ops, config.indexer, hidden_size, query_part[1]) if config.indexer else None
+        index_tensors = self.indexer.tensors if self.indexer else []
+        self.state = LayerState((token_tensor(ops, "latent", latent_dim), *index_tensors))
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         config, rotation, (stored, slots) = self._config, self.rope(step), step.stored(self._layer)
-        low_rank, latent, key_rope = torch.split(
-            self.down_proj(x), [config.query_rank, config.kv_rank, config.rope_dim], 1
-        )
+        low_rank, latent, key_rope = torch.split(self.down_proj(x), self._down_sizes, 1)
         low_rank = self.q_a_layernorm(low_rank)
-        latent = torch.cat([self.kv_a_layernorm(latent), rotate(key_rope, rotation, interleaved=True)], 1)
+        latent = torch.cat([self.kv_a_layernorm(latent), rotate(key_rope, rotation, config.interleaved_rope)], 1)
         stored["latent"].index_copy_(0, slots, latent)
-        search = self.indexer(x, low_rank, rotation, stored, slots)
+        search = self.indexer(x, low_rank, rotation, stored, slots) if self.indexer else None
 
         context = step.context(self._layer)
         if not len(x):
             return x
-        selected = step.select(search, self.indexer.keys(context))
+        if search:
+            step.selected = step.select(search, Indexer.keys(context))
         queries = self.q_b_proj(low_rank).view(len(x), config.heads, -1)
         nope, rope = torch.split(queries, [config.nope_dim, config.rope_dim], 2)
-        queries = torch.cat([self.absorb_keys(nope), rotate(rope, rotation[:, None], interleaved=True)], 2)
-        mixed = self._ops.attention.attend_selected(queries, context["latent"], selected, config.kv_rank, self._scale)
-        return self.o_proj(self.expand_values(mixed).flatten(1))
+        queries = torch.cat([self.absorb_keys(nope), rotate(rope, rotation[:, None], config.interleaved_rope)], 2)
+        return self.o_proj(self.expand_values(self._attend(queries, context["latent"], step)).flatten(1))
+
+    def _attend(self, queries: Tensor, latents: Tensor, step: Step) -> Tensor:
+        if not self._config.sparse:
+            return step.attention(self._layer).over_latents(queries, latents, self._config.kv_rank, self._scale)
+        assert step.selected is not None
+        return self._ops.attention.attend_selected(queries, latents, step.selected, self._config.kv_rank, self._scale)
 
 
 class _UpProjection(MatrixModule):

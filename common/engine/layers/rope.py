@@ -50,7 +50,7 @@ def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int, partial
             )
         dim = int(dim * turning)
     trained_len = settings.get("original_max_position_embeddings", max_positions)
-    factor = settings.get("factor") or max_positions / trained_len
+    factor = settings.get("factor") or (max_positions / trained_len if kind in ("yarn", "longrope") else 1.0)
     # In float32 as in training: at long contexts the rounding of the angles shows in the scores.
     frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     magnitude = 1.0
@@ -67,11 +67,11 @@ def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int, partial
         kept = _ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
     elif kind == "yarn":
         kept = _yarn_kept(settings, dim, theta, trained_len)
-        magnitude = _yarn_magnitude(settings, factor)
+        magnitude = settings.get("attention_factor") or _yarn_magnitude(settings, factor)
     elif kind == "longrope":  # served up to its trained length, where the short factors apply
         kept = torch.ones_like(frequencies)
         frequencies = frequencies / torch.tensor(settings["short_factor"])
-        magnitude = math.sqrt(1 + math.log(max(factor, 1), trained_len))
+        magnitude = settings.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1), trained_len))
     else:
         raise StartupError(
             f"config.json asks for RoPE of type {kind!r}; supported are linear, dynamic, llama3, yarn, "
@@ -80,7 +80,7 @@ def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int, partial
     frequencies = frequencies * kept + frequencies / factor * (1 - kept)
     growth = 0 if kind == "default" else 0.1 * math.log(max(factor, 1))
     softmax_factor = (1 + growth * (settings.get("mscale_all_dim") or 0)) ** 2
-    return RopeConfig(tuple(frequencies.tolist()), settings.get("attention_factor") or magnitude, softmax_factor)
+    return RopeConfig(tuple(frequencies.tolist()), magnitude, softmax_factor)
 
 
 def _ramp(values: Tensor, low: float, high: float) -> Tensor:

@@ -20,24 +20,27 @@ HEAD = "lm_head.weight"
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name.replace("_orig_mod.", ""))  # torch.compile wraps a model, or each of its layers
 
 
 class Sources:
     def __init__(self, model: nn.Module, embedding: str) -> None:
         """A model without a head of its own takes the head's tensor for `embedding`."""
         self.by_name: dict[str, list[Source]] = defaultdict(list)
+        self._unused: set[str] = set()
         for path, module in model.named_modules():
-            for source in module.sources(path) if isinstance(module, Loadable) else ():
-                self.by_name[source.name].append(source)
+            if isinstance(module, Loadable):
+                self._unused |= {f"{path}.{name}" for name in module.unused}
+                for source in module.sources(path):
+                    self.by_name[source.name].append(source)
         self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
         self._owners = set(map(_owner, self.by_name))
 
     def match(self, name: str, tensor: Tensor) -> list[tuple[Source, Tensor]]:
         """Each source that the tensor fills, with its part. Checks it, and reads no value, so it may be on `meta`."""
-        matches = []
-        for own, part in _parts(self._aliases.get(unwrapped(name), unwrapped(name)), tensor):
-            if own not in self.by_name and _owner(own) in self._owners and not _UNUSED.search(own):
+        matches, whole = [], self._aliases.get(unwrapped(name), unwrapped(name))
+        for own, part in [(whole, tensor)] if whole in self.by_name else _parts(whole, tensor):
+            if own not in self.by_name and self._matters(own):
                 raise StartupError(
                     f"The checkpoint has {name}, but config.json gives the model no place for it. "
                     "Check that config.json belongs to these weights."
@@ -57,6 +60,9 @@ class Sources:
                     )
                 matches.append((source, part))
         return matches
+
+    def _matters(self, name: str) -> bool:
+        return _owner(name) in self._owners and not _UNUSED.search(name) and name.rpartition(".")[0] not in self._unused
 
 
 def _owner(name: str) -> str:

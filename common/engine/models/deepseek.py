@@ -1,8 +1,11 @@
-"""DeepSeek V3.2: Llama's frame, with sparse latent attention, and routed and shared experts."""
+"""DeepSeek V3 and Kimi K2: Llama's frame, with latent attention, and routed and shared experts.
+
+In DeepSeek V3.2 and GLM-5 that attention is sparse.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +21,7 @@ from common.engine.layers.mla import Mla, MlaConfig
 from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, row_sums
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig, layer_kinds, require
+from common.engine.models.checks import require_plain_decoder
 from common.engine.models.llama import PreNormModel
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
@@ -29,8 +33,19 @@ _IMPLEMENTED = {
     "moe_layer_freq": 1,
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
-    "rope_interleave": True,
-    "indexer_rope_interleave": False,
+    "moe_router_dtype": "float32",
+}
+# By model_type: what transformers builds whatever the config says.
+_IMPLEMENTED_BY_TYPE: dict[str, dict[str, object]] = {
+    "deepseek_v3": {"index_topk": None},
+    "deepseek_v32": {
+        "rope_interleave": True,
+        "indexer_rope_interleave": False,
+        "index_topk_freq": 1,
+        "index_topk_pattern": None,
+        "indexer_types": None,
+    },
+    "glm_moe_dsa": {"rope_interleave": True, "indexer_rope_interleave": True},
 }
 
 
@@ -55,24 +70,25 @@ class MoeConfig:
 class DeepSeekConfig(ModelConfig):
     norm_eps: float
     inner_size: int
-    attention: MlaConfig
-    # For each layer. One without has a dense MLP.
+    # For each layer. One without experts has a dense MLP.
+    attention: tuple[MlaConfig, ...]
     moe: tuple[MoeConfig | None, ...]
 
 
 class DeepSeek(PreNormModel):
     def __init__(self, ops: Operators, config: DeepSeekConfig) -> None:
         hidden, blocks = config.hidden_size, []
-        for index, moe in enumerate(config.moe):
+        for index, (attention, moe) in enumerate(zip(config.attention, config.moe, strict=True)):
             mlp = _Moe(ops, moe, hidden) if moe else GatedMlp(ops, hidden, config.inner_size, "silu")
-            blocks.append((Mla(ops, config.attention, hidden, index), mlp))
+            blocks.append((Mla(ops, attention, hidden, index), mlp))
         super().__init__(ops, config, config.norm_eps, blocks)
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> DeepSeekConfig:
-        for key, value in _IMPLEMENTED.items():
+        require_plain_decoder(hf)
+        require("model_type", hf.model_type, *_IMPLEMENTED_BY_TYPE)  # a wrapper can hold any language model
+        for key, value in (_IMPLEMENTED | _IMPLEMENTED_BY_TYPE[hf.model_type]).items():
             require(key, getattr(hf, key, None), value)
-        fp8_keys, kinds = settings.indexer_dtype == "fp8", layer_kinds(hf, "mlp_layer_types", "dense", "sparse")
         attention = MlaConfig(
             heads=hf.num_attention_heads,
             query_rank=hf.q_lora_rank,
@@ -81,16 +97,22 @@ class DeepSeek(PreNormModel):
             rope_dim=hf.qk_rope_head_dim,
             value_dim=hf.v_head_dim,
             rope=read_rope(hf.rope_parameters, hf.qk_rope_head_dim, hf.max_position_embeddings),
-            indexer=IndexerConfig(hf.index_n_heads, hf.index_head_dim, hf.qk_rope_head_dim, hf.index_topk, fp8_keys),
+            interleaved_rope=hf.model_type != "deepseek_v3" or bool(hf.rope_interleave),
         )
+        if hf.model_type == "deepseek_v3":
+            layers = [attention] * hf.num_hidden_layers
+            routed = [index >= (hf.first_k_dense_replace or 0) for index in range(hf.num_hidden_layers)]
+        else:
+            layers = [replace(attention, sparse=True, indexer=indexer) for indexer in _read_indexers(hf, settings)]
+            routed = [kind == "sparse" for kind in layer_kinds(hf, "mlp_layer_types", "dense", "sparse")]
         return DeepSeekConfig(
             vocab_size=hf.vocab_size,
             hidden_size=hf.hidden_size,
             tied=hf.tie_word_embeddings,
             norm_eps=hf.rms_norm_eps,
             inner_size=hf.intermediate_size,
-            attention=attention,
-            moe=tuple(_read_moe(hf) if kind == "sparse" else None for kind in kinds),
+            attention=tuple(layers),
+            moe=tuple(_read_moe(hf) if has_experts else None for has_experts in routed),
         )
 
 
@@ -131,6 +153,23 @@ class _Router(Linear):
         yield Source(f"{path}.e_score_correction_bias", (self.outputs,), partial(self._fill, "e_score_correction_bias"))
 
 
+def _read_indexers(hf: Any, settings: Settings) -> list[IndexerConfig | None]:
+    """For each layer. GLM-5 has layers without, which reuse the last selection."""
+    is_glm, count = hf.model_type == "glm_moe_dsa", hf.num_hidden_layers
+    kinds = layer_kinds(hf, "indexer_types", "full", "shared") if is_glm else ["full"] * count
+    if len(kinds) != count or kinds[0] != "full":
+        raise StartupError(f"The indexer_types of config.json must name all {count} layers, and begin with 'full'.")
+    indexer = IndexerConfig(
+        heads=hf.index_n_heads,
+        head_dim=hf.index_head_dim,
+        rotary_dim=hf.qk_rope_head_dim,
+        top_k=hf.index_topk,
+        fp8_keys=settings.indexer_dtype == "fp8",
+        interleaved_rope=is_glm,
+    )
+    return [indexer if kind == "full" else None for kind in kinds]
+
+
 def _read_moe(hf: Any) -> MoeConfig:
     experts = ExpertsConfig(hf.n_routed_experts, hf.num_experts_per_tok, hf.moe_intermediate_size, hf.norm_topk_prob)
-    return MoeConfig(experts, hf.n_group, hf.topk_group, hf.routed_scaling_factor, hf.n_shared_experts)
+    return MoeConfig(experts, hf.n_group or 0, hf.topk_group or 0, hf.routed_scaling_factor, hf.n_shared_experts)

@@ -1,23 +1,18 @@
-"""DiffusionGemma. One set of layers reads the sequence causally, and denoises a canvas that follows it."""
+"""DiffusionGemma. One set of Gemma 4's layers reads the sequence causally, and denoises a canvas that follows it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Loadable, parameter
-from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, softmax_top_k
+from common.engine.layers.mlp import ExpertsConfig, GatedMlp
 from common.engine.models.base import require
-from common.engine.models.gemma import FULL, Gemma, GemmaConfig, GemmaLayer, read_attention, read_sizes
+from common.engine.models.gemma import Gemma
+from common.engine.models.gemma4 import Gemma4Config, Gemma4Layer, read_backbone
 from common.engine.step import Step
 from splitfill.settings import Settings
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiffusionGemmaConfig(GemmaConfig):
-    experts: ExpertsConfig
 
 
 class DiffusionGemma(Gemma):
@@ -25,8 +20,8 @@ class DiffusionGemma(Gemma):
 
     prefill_tokens = 0
 
-    def __init__(self, ops: Operators, config: DiffusionGemmaConfig) -> None:
-        super().__init__(ops, config, _Layer)
+    def __init__(self, ops: Operators, config: Gemma4Config) -> None:
+        super().__init__(ops, config, Gemma4Layer)
         self._rowwise, self._norm_eps = ops.rowwise, config.norm_eps
         self.self_conditioning = _SelfConditioning(ops, config)
         # All that the causal pass does not share with the canvas, under the names that checkpoints give it.
@@ -53,31 +48,10 @@ class DiffusionGemma(Gemma):
         return self.norm(x)
 
     @staticmethod
-    def read_config(hf: Any, settings: Settings) -> DiffusionGemmaConfig:
+    def read_config(hf: Any, settings: Settings) -> Gemma4Config:
         require("tie_word_embeddings", hf.tie_word_embeddings, True)  # or the two passes have layers of their own
-        attention = tuple(
-            replace(layer, norms_values=True, values_are_keys=kind == FULL)
-            for layer, kind in zip(read_attention(hf), hf.layer_types, strict=True)
-        )
         experts = ExpertsConfig(hf.num_experts, hf.top_k_experts, hf.moe_intermediate_size)
-        return DiffusionGemmaConfig(**read_sizes(hf), norm_offset=0.0, attention=attention, experts=experts)
-
-
-class _Layer(GemmaLayer):
-    """Experts work beside the MLP, on the same input."""
-
-    def __init__(self, ops: Operators, config: DiffusionGemmaConfig, index: int) -> None:
-        super().__init__(ops, config, index)
-        self.layer_scalar = parameter(1)
-        self.router = _Router(ops, config)
-        self.experts = Experts(ops, config.experts, config.hidden_size, "gelu_tanh")
-        self.post_feedforward_layernorm_1 = config.norm(ops)
-        self.pre_feedforward_layernorm_2, self.post_feedforward_layernorm_2 = config.norm(ops), config.norm(ops)
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        dense = self.post_feedforward_layernorm_1(super().feed_forward(x))
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router.route(x))
-        return self._add(dense, self.post_feedforward_layernorm_2(routed))
+        return read_backbone(hf, experts, global_values_are_keys=True)
 
 
 class _CausalLayer(Loadable):
@@ -86,21 +60,8 @@ class _CausalLayer(Loadable):
         self.layer_scalar = parameter(1)
 
 
-class _Router(Loadable):
-    def __init__(self, ops: Operators, config: DiffusionGemmaConfig) -> None:
-        super().__init__()
-        self._rowwise, self._config = ops.rowwise, config
-        self.scale, self.per_expert_scale = parameter(config.hidden_size), parameter(config.experts.count)
-        self.proj = router(ops, config.hidden_size, config.experts)
-
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self._rowwise.rms_norm(x, self.scale * self._config.hidden_size**-0.5, self._config.norm_eps)
-        chosen, shares = softmax_top_k(self.proj(normed), self._config.experts)
-        return chosen, shares * self.per_expert_scale[chosen]
-
-
 class _SelfConditioning(GatedMlp):
-    def __init__(self, ops: Operators, config: DiffusionGemmaConfig) -> None:
+    def __init__(self, ops: Operators, config: Gemma4Config) -> None:
         super().__init__(ops, config.hidden_size, config.inner_size, "gelu_tanh")
         self.pre_norm = config.norm(ops)
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
-from common.engine.layers.base import Loadable
+from common.engine.layers.base import Loadable, Module
 from common.engine.layers.linear import Embedding
 from common.engine.layers.mlp import GatedMlp
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import RopeConfig, read_rope
 from common.engine.models.base import Model, ModelConfig, layer_kinds, require
+from common.engine.models.checks import require_plain_decoder
 from common.engine.step import Step
-from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -35,15 +35,21 @@ class GemmaConfig(ModelConfig):
     def norm(self, ops: Operators) -> RMSNorm:
         return RMSNorm(ops, self.hidden_size, self.norm_eps, self.norm_offset)
 
+    def self_attention(self, ops: Operators, layer: int) -> Module:
+        return Attention(ops, self.attention[layer], self.hidden_size, layer)
+
+    def mlp(self, ops: Operators, layer: int) -> GatedMlp:
+        return GatedMlp(ops, self.hidden_size, self.inner_size, "gelu_tanh")
+
 
 class GemmaLayer(Loadable):
     def __init__(self, ops: Operators, config: GemmaConfig, index: int) -> None:
         super().__init__()
         self._add = ops.rowwise.add
         self.input_layernorm, self.post_attention_layernorm = config.norm(ops), config.norm(ops)
-        self.self_attn = Attention(ops, config.attention[index], config.hidden_size, index)
+        self.self_attn = config.self_attention(ops, index)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = config.norm(ops), config.norm(ops)
-        self.mlp = GatedMlp(ops, config.hidden_size, config.inner_size, "gelu_tanh")
+        self.mlp = config.mlp(ops, index)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         x = self._add(x, self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), step)))
@@ -68,6 +74,7 @@ class Gemma(Model):
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> GemmaConfig:
+        require_plain_decoder(hf)
         own: dict[str, Any] = {"scale": hf.query_pre_attn_scalar**-0.5, "norm_offset": 1.0}
         if hf.model_type == "gemma2":
             own |= {"soft_cap": hf.attn_logit_softcapping or 0.0, "norm_eps": None}
@@ -89,13 +96,6 @@ def read_sizes(hf: Any) -> dict[str, Any]:
 
 def read_attention(hf: Any) -> list[AttentionConfig]:
     """For each layer, what all generations of Gemma share."""
-    for layer, own in (hf.to_dict().get("per_layer_config") or {}).items():
-        if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
-            raise StartupError(
-                f"config.json sets {min(unknown)} for layer {int(layer)} alone, but only head_dim and "
-                "num_key_value_heads can differ by layer. Choose another checkpoint."
-            )
-    require("use_bidirectional_attention", hf.use_bidirectional_attention, False, "vision")
     if hf.model_type != "gemma2":
         require("attn_logit_softcapping", getattr(hf, "attn_logit_softcapping", None), None)
     rope, layers = cache(partial(_read_rope, hf)), []

@@ -14,6 +14,7 @@ from common.engine.layers.base import Module
 from common.engine.layers.linear import Embedding, TransposedLinear
 from common.engine.layers.norm import LayerNorm
 from common.engine.models.base import Model, ModelConfig, require
+from common.engine.models.checks import require_plain_decoder
 from common.engine.step import Step
 from splitfill.settings import Settings
 
@@ -51,6 +52,7 @@ class Gpt2(Model):
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> Gpt2Config:
+        require_plain_decoder(hf)
         require("activation_function", hf.activation_function, *_ACTIVATIONS)
         scale = (hf.n_embd // hf.n_head) ** -0.5 if hf.scale_attn_weights else 1.0
         return Gpt2Config(

@@ -15,6 +15,7 @@ from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, s
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import Model, ModelConfig, layer_kinds, require
+from common.engine.models.checks import require_plain_decoder
 from common.engine.step import Step
 from splitfill.settings import Settings
 
@@ -75,6 +76,7 @@ class Llama(PreNormModel):
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> LlamaConfig:
+        require_plain_decoder(hf)
         require("hidden_act", hf.hidden_act, "silu", "swish")
         family, dim = hf.model_type, getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
         bias = family not in ("mistral", "qwen2") and hf.attention_bias

@@ -39,13 +39,26 @@ class GatheredPages:
         self._shape = len(pages), pool.page_slots, peers.shard.ranks
         widest = max(stack.words for stack in pool.layout.stacks)
         self._context = torch.empty(len(pages) * self.page_tokens * widest, dtype=torch.int32, device=device.torch)
+        self._next_layer = 0
+        self._kept: dict[int, Tensor] = {}
 
     def layer(self, layer: int) -> Tensor:
-        """[slots, words], in position order within each page, until the next call. Every rank asks for every layer."""
-        gathers = [self._ahead, self._start(layer, self._written)]
-        self._ahead = self._start(layer + 1, self._settled)
+        """[slots, words], in position order within each page, until the next call. Every rank asks for every layer.
+
+        One that is asked for again, by layers that share its KV, is gathered once more and then kept.
+        """
+        if layer >= self._next_layer:
+            gathers = [self._ahead, self._start(layer, self._written)]
+            self._ahead, self._next_layer = self._start(layer + 1, self._settled), layer + 1
+            return self._in_order(layer, gathers, self._context)
+        if layer not in self._kept:
+            gathers = [self._start(layer, self._settled), self._start(layer, self._written)]
+            self._kept[layer] = self._in_order(layer, gathers, torch.empty_like(self._context))
+        return self._kept[layer]
+
+    def _in_order(self, layer: int, gathers: Sequence[Callable[[], Tensor] | None], room: Tensor) -> Tensor:
         shape = *self._shape, self._pool.layout.layers[layer].words
-        pages, first = self._context[: math.prod(shape)].view(shape), 0
+        pages, first = room[: math.prod(shape)].view(shape), 0
         for finish in filter(None, gathers):
             shares = finish()
             pages[first : (first := first + shares.shape[1])] = shares.permute(1, 2, 0, 3)

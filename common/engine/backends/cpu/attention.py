@@ -32,10 +32,14 @@ class NativeAttention(AttentionOps):
         return self.plan_fixed(visibility.on_device(self._device))
 
     def plan_fixed(self, seen: FixedVisibility) -> Attention:
-        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
-            return self._attend(seen, queries, kv, kv.shape[2], kv.stride(1), scale, cap)
+        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+            rows, heads, dim = queries.shape
+            out = self._kernels.empty(rows, heads * dim)
+            sizes = rows, seen.page_tokens, heads, kv.shape[2], dim, kv.stride(0), kv.stride(1)
+            self._kernels.call("attend", queries.contiguous(), kv, sinks, out, *seen[:4], *sizes, reals=[scale, cap])
+            return out
 
-        return attend
+        return Attention(attend)
 
     def attend_selected(
         self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float
@@ -47,25 +51,8 @@ class NativeAttention(AttentionOps):
             seen = FixedVisibility(
                 torch.zeros_like(counts), counts, torch.arange(len(slots)) * slots.shape[1], slots, 1
             )
-            mixed = self._attend(seen, queries[rows], latents, 1, 0, scale, 0.0)
-            output[rows] = mixed.view(-1, *queries.shape[1:])[..., :value_dim]
+            output[rows] = self.plan_fixed(seen).over_latents(queries[rows], latents, value_dim, scale)
         return output
-
-    def _attend(
-        self,
-        seen: FixedVisibility,
-        queries: Tensor,
-        kv: Tensor,
-        kv_heads: int,
-        to_values: int,
-        scale: float,
-        cap: float,
-    ) -> Tensor:
-        rows, heads, dim = queries.shape
-        out = self._kernels.empty(rows, heads * dim)
-        sizes = rows, seen.page_tokens, heads, kv_heads, dim, kv.stride(0), to_values
-        self._kernels.call("attend", queries.contiguous(), kv, out, *seen[:4], *sizes, reals=[scale, cap])
-        return out
 
     def plan_selection(self, visibility: Visibility) -> Selection:
         return partial(self._select, visibility)

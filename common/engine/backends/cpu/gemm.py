@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.engine.backends.cpu.kernels import Kernels
 from common.engine.backends.device import Device
-from common.engine.backends.reference.gemm import GemmOps, Matrix
+from common.engine.backends.reference.gemm import ExpertBiases, GemmOps, Matrix
 
 # As in c/.
 _PANEL, _DEPTH, _AMX_ROWS = 16, 32, 16
@@ -69,12 +69,19 @@ class NativeGemm(GemmOps):
         return out.view(heads, rows, matrices.outputs).transpose(0, 1)
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, gate: Callable[[Tensor], Tensor], down: Matrix
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: Matrix,
+        gate: Callable[[Tensor], Tensor],
+        down: Matrix,
+        biases: ExpertBiases = (None, None),
     ) -> Tensor:
         experts, visits = chosen.flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(len(down.data) + 1))
-        inner = gate(self._grouped(x.index_select(0, visits // chosen.shape[1]), gate_up, bounds))
-        outputs = self._grouped(inner, down, bounds).index_select(0, visits.argsort())
+        inner = gate(self._grouped(x.index_select(0, visits // chosen.shape[1]), gate_up, bounds, biases[0]))
+        outputs = self._grouped(inner, down, bounds, biases[1]).index_select(0, visits.argsort())
         first, *others = outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]).unbind(1)
         return sum(others, first).contiguous()  # torch's own sum takes its order from the shape
 
@@ -97,10 +104,10 @@ class NativeGemm(GemmOps):
             self._kernels.call("cap_logits", out, *out.shape, reals=[cap])
         return out
 
-    def _grouped(self, x: Tensor, matrices: Matrix, bounds: Tensor) -> Tensor:
+    def _grouped(self, x: Tensor, matrices: Matrix, bounds: Tensor, biases: Tensor | None = None) -> Tensor:
         out, stack = torch.empty(len(x), matrices.outputs), matrices.data
         self._kernels.call(
-            "grouped_linear", *self._product(x, matrices, None, out), bounds, len(stack), stack[0].nbytes
+            "grouped_linear", *self._product(x, matrices, biases, out), bounds, len(stack), stack[0].nbytes
         )
         return out
 

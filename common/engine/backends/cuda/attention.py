@@ -17,13 +17,14 @@ from torch import Tensor
 from common.engine.backends.cuda.soft_cap import tanh
 from common.engine.backends.cuda.tiling import Chip, Tiling, attention_tiling, block_for
 from common.engine.backends.device import Device
-from common.engine.backends.reference.attention import Attention
+from common.engine.backends.reference.attention import Attend
 from common.engine.batch import FixedVisibility, Visibility
 
 _MOST_PARTS = 32
 # Even a full batch is cut, or its longest context would run on alone.
 _FEWEST_PARTS = 4
 _SHORTEST_PART = tl.constexpr(128)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -75,6 +76,7 @@ def _attend_blocks(
 def _attend(
     queries: tl.tensor,
     kv: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     log_totals: tl.tensor,
     row_starts: tl.tensor,
@@ -112,11 +114,11 @@ def _attend(
     first_keys, key_stops = tl.load(all_first_keys + rows).to(tl.int32), tl.load(all_key_stops + rows).to(tl.int32)
     lowest, stop = tl.min(first_keys, 0), tl.max(key_stops, 0)
     start = lowest // BLOCK_KEYS * BLOCK_KEYS
-    state = (
-        tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32),
-        tl.full((BLOCK_ROWS,), -1e30, tl.float32),
-        tl.zeros((BLOCK_ROWS,), tl.float32),
-    )
+    peak, total = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
+    if sinks is not None:  # a key before all others, in the first part, which is never empty
+        peak = tl.where(part == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        total = tl.where(part == 0, 1.0, total)
+    state = (tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32), peak, total)
     seeing = (query, scale, first_keys, key_stops, lowest)
     keys, table = kv + kv_head * DIM, pages + tl.load(table_starts + tile)
     LAYOUT: tl.constexpr = (SLOT_STRIDE, PAGE, KV_HEADS * DIM, DIM, CAP)
@@ -188,41 +190,33 @@ def _tiles(visibility: Visibility, tile_rows: int) -> NDArray[np.int64]:
     return np.stack([starts[order], stops[order], visibility.table_starts[starts[order]]])
 
 
-def plan_packed(device: Device, visibility: Visibility) -> Attention:
-    shared = [device.to_device(array) for array in (visibility.pages, visibility.first_keys, visibility.key_stops)]
+def plan_packed(device: Device, visibility: Visibility, seen: FixedVisibility) -> Attend:
+    """`seen` is the visibility on the device."""
 
     @cache
     def tiles_of(tile_rows: int) -> tuple[Tensor, ...]:
         return device.to_device(_tiles(visibility, tile_rows)).unbind()
 
-    def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+    def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
         rows, heads, dim = queries.shape
         tiling = _whole_tiling(kv, group := heads // kv.shape[2])
         tiles, output = tiles_of(tiling.rows // group), queries.new_empty(rows, heads * dim)
-        tensors = (output, None, *tiles, *shared)
+        tensors = (sinks, output, None, *tiles, seen.pages, seen.first_keys, seen.key_stops)
         _launch((len(tiles[0]), 1), tensors, queries, kv, scale, cap, visibility.page_tokens, tiling)
         return output
 
     return attend
 
 
-def plan_whole(seen: FixedVisibility) -> Attention:
+def plan_whole(seen: FixedVisibility) -> Attend:
     """Prefill's kernel and tiles, and so its bits, with one query in each tile. A long context runs on alone."""
     bounds = torch.arange(len(seen.key_stops) + 1, device=seen.key_stops.device)
 
-    def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+    def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
         rows, heads, dim = queries.shape
         tiling, output = _whole_tiling(kv, heads // kv.shape[2]), queries.new_empty(rows, heads * dim)
-        tensors = (
-            output,
-            None,
-            bounds[:-1],
-            bounds[1:],
-            seen.table_starts,
-            seen.pages,
-            seen.first_keys,
-            seen.key_stops,
-        )
+        tiles = bounds[:-1], bounds[1:], seen.table_starts
+        tensors = (sinks, output, None, *tiles, seen.pages, seen.first_keys, seen.key_stops)
         _launch((rows, 1), tensors, queries, kv, scale, cap, seen.page_tokens, tiling)
         return output
 
@@ -230,7 +224,7 @@ def plan_whole(seen: FixedVisibility) -> Attention:
 
 
 def attend_in_parts(
-    chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0
+    chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None
 ) -> Tensor:
     """The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
     (rows, heads, dim), kv_heads = queries.shape, kv.shape[2]
@@ -238,7 +232,8 @@ def attend_in_parts(
     tiling = attention_tiling(kv.dtype, dim)._replace(rows=block_for(heads // kv_heads), warps=4)
     partial_outputs = queries.new_empty(rows, heads, parts, dim, dtype=torch.float32)
     log_totals = queries.new_empty(rows, heads, parts, dtype=torch.float32)
-    tensors = (partial_outputs, log_totals, None, None, seen.table_starts, seen.pages, seen.first_keys, seen.key_stops)
+    tiles = None, None, seen.table_starts
+    tensors = (sinks, partial_outputs, log_totals, *tiles, seen.pages, seen.first_keys, seen.key_stops)
     _launch((rows, parts), tensors, queries, kv, scale, cap, seen.page_tokens, tiling)
     output = queries.new_empty(rows, heads * dim)
     _merge_parts[(rows * heads,)](partial_outputs, log_totals, output, parts, dim, _MOST_PARTS, block_for(dim))

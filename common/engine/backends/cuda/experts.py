@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.engine.backends.cuda.tiling import expert_tiling
+from common.engine.backends.reference.gemm import ExpertBiases
 
 _DEPTH = tl.constexpr(64)
 
@@ -16,6 +17,7 @@ _DEPTH = tl.constexpr(64)
 def _expert_product(
     inputs: tl.tensor,
     weights: tl.tensor,
+    biases: tl.tensor,
     output: tl.tensor,
     visits: tl.tensor,
     bounds: tl.tensor,
@@ -48,6 +50,8 @@ def _expert_product(
             at = depth + tl.arange(0, _DEPTH)[None, :]
             matrix = tl.trans(tl.load(right + at, at < WIDTH, 0.0))
             sums = tl.dot(tl.load(left + at, at < WIDTH, 0.0), matrix, sums, input_precision="ieee")
+        if biases is not None:
+            sums += tl.load(biases + expert * OUTPUTS + columns % OUTPUTS)[None, :]
         if shares is not None:
             sums *= tl.load(shares + rows)[:, None]
         tl.store(
@@ -56,20 +60,28 @@ def _expert_product(
 
 
 def mix_experts(
-    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, gate: Callable[[Tensor], Tensor], down: Tensor
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    gate_up: Tensor,
+    gate: Callable[[Tensor], Tensor],
+    down: Tensor,
+    biases: ExpertBiases,
 ) -> Tensor:
     experts, visits = chosen.flatten().sort()
     bounds = torch.searchsorted(experts, torch.arange(len(down) + 1, device=x.device))
-    inner = gate(_product(x.contiguous(), gate_up, visits, bounds, None))
-    return _product(inner, down, visits, bounds, shares.contiguous()).view(*chosen.shape, -1).sum(1)
+    inner = gate(_product(x.contiguous(), gate_up, biases[0], visits, bounds, None))
+    return _product(inner, down, biases[1], visits, bounds, shares.contiguous()).view(*chosen.shape, -1).sum(1)
 
 
-def _product(inputs: Tensor, weights: Tensor, visits: Tensor, bounds: Tensor, shares: Tensor | None) -> Tensor:
+def _product(
+    inputs: Tensor, weights: Tensor, biases: Tensor | None, visits: Tensor, bounds: Tensor, shares: Tensor | None
+) -> Tensor:
     (experts, outputs, width), tiling = weights.shape, expert_tiling(weights.dtype)
     output = inputs.new_empty(len(visits), outputs)
     most_tiles = len(visits) // tiling.rows + min(experts, len(visits))
     _expert_product[(most_tiles * triton.cdiv(outputs, tiling.columns),)](
-        *(inputs, weights, output, visits, bounds, shares, len(visits) // len(inputs), experts, outputs, width),
+        *(inputs, weights, biases, output, visits, bounds, shares, len(visits) // len(inputs), experts, outputs, width),
         *(triton.next_power_of_2(experts), tiling.rows, tiling.columns),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -15,8 +15,8 @@ from common.engine.backends.cuda.head import OwnLogprobs
 from common.engine.backends.cuda.rowwise import TritonRowwise
 from common.engine.backends.cuda.tiling import Chip
 from common.engine.backends.device import Device
-from common.engine.backends.reference.attention import Attention, AttentionOps, Selection
-from common.engine.backends.reference.gemm import FusedHead, GemmOps, Matrix, soft_cap
+from common.engine.backends.reference.attention import Attend, Attention, AttentionOps, Selection
+from common.engine.backends.reference.gemm import ExpertBiases, FusedHead, GemmOps, Matrix, soft_cap
 from common.engine.backends.reference.logits import LogitOps
 from common.engine.batch import FixedVisibility, Visibility
 
@@ -42,9 +42,16 @@ class TritonGemm(GemmOps):
         self._chip = chip
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, gate: Callable[[Tensor], Tensor], down: Matrix
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: Matrix,
+        gate: Callable[[Tensor], Tensor],
+        down: Matrix,
+        biases: ExpertBiases = (None, None),
     ) -> Tensor:
-        return mix_experts(x, chosen, shares, gate_up.data, gate, down.data)
+        return mix_experts(x, chosen, shares, gate_up.data, gate, down.data, biases)
 
     def logits(self, hidden: Tensor, matrix: Matrix, cap: float, out: Tensor) -> Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:
@@ -56,19 +63,34 @@ class TritonGemm(GemmOps):
         return FusedHead(logprobs, logprobs.row_bytes)
 
 
+class _Attention(Attention):
+    def __init__(self, attend: Attend, seen: FixedVisibility) -> None:
+        super().__init__(attend)
+        self._seen = seen
+
+    def over_latents(self, queries: Tensor, latents: Tensor, value_dim: int, scale: float) -> Tensor:
+        return sparse.attend_latents(queries, latents, self._seen, value_dim, scale)
+
+
 class TritonAttention(AttentionOps):
     selection_bytes = 128 << 20
-    attend_selected = staticmethod(sparse.attend_selected)
 
     def __init__(self, device: Device, chip: Chip, same_bits: bool) -> None:
         super().__init__(device)
         self._chip, self._same_bits = chip, same_bits
 
     def plan(self, visibility: Visibility) -> Attention:
-        return attention.plan_packed(self._device, visibility)
+        seen = visibility.on_device(self._device)
+        return _Attention(attention.plan_packed(self._device, visibility, seen), seen)
 
     def plan_fixed(self, seen: FixedVisibility) -> Attention:
-        return attention.plan_whole(seen) if self._same_bits else partial(attention.attend_in_parts, self._chip, seen)
+        in_parts = partial(attention.attend_in_parts, self._chip, seen)
+        return _Attention(attention.plan_whole(seen) if self._same_bits else in_parts, seen)
+
+    def attend_selected(
+        self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float
+    ) -> Tensor:
+        return sparse.attend_latents(queries, latents, selected, value_dim, scale)
 
     def plan_selection(self, visibility: Visibility) -> Selection:
         return self.plan_fixed_selection(visibility.on_device(self._device), int(visibility.key_stops.max()))

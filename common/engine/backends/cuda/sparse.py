@@ -99,14 +99,18 @@ def _pick_keys(
         written += tl.sum(taken.to(tl.int32), 0)
 
 
-@triton.jit
-def _attend_selected(
+@triton.jit(do_not_specialize=["key_stops", "table_starts", "pages"])
+def _attend_latents(
     queries: tl.tensor,
     latents: tl.tensor,
     selected: tl.tensor,
+    key_stops: tl.tensor,
+    table_starts: tl.tensor,
+    pages: tl.tensor,
     output: tl.tensor,
     scale: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
     TOP_K: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -117,21 +121,28 @@ def _attend_selected(
     BLOCK_VALUE: tl.constexpr,
     BLOCK_REST: tl.constexpr,
 ) -> None:
-    """A program has some heads of one row. A latent is read once, as key and as value."""
+    """A program has some heads of one row. A latent is read once, as key and as value.
+
+    It attends to the row's selected slots or, without any, to the whole context.
+    """
     HEAD_TILES: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     row = (tl.program_id(0) // HEAD_TILES).to(tl.int64)
     heads = tl.program_id(0) % HEAD_TILES * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     front, rest = tl.arange(0, BLOCK_VALUE)[None, :], VALUE_DIM + tl.arange(0, BLOCK_REST)[None, :]
     query = queries + (row * HEADS + heads % HEADS) * DIM
     query_front, query_rest = tl.load(query + front, front < VALUE_DIM, 0.0), tl.load(query + rest, rest < DIM, 0.0)
-    own, every = selected + row * TOP_K, tl.arange(0, BLOCK_TOP)
-    count = tl.sum((tl.load(own + every, every < TOP_K, -1) >= 0).to(tl.int32), 0)
+    if selected is None:
+        own, count = pages + tl.load(table_starts + row), tl.load(key_stops + row).to(tl.int32)
+    else:  # a table of pages of one slot
+        own, every = selected + row * TOP_K, tl.arange(0, BLOCK_TOP)
+        count = tl.sum((tl.load(own + every, every < TOP_K, -1) >= 0).to(tl.int32), 0)
     mixed = tl.zeros((BLOCK_HEADS, BLOCK_VALUE), tl.float32)
     peak, total = tl.full((BLOCK_HEADS,), -1e30, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
     for first in range(0, count, BLOCK_KEYS):
         places = first + tl.arange(0, BLOCK_KEYS)
         used = places < count
-        keys = latents + tl.load(own + places, used, 0).to(tl.int64)[:, None] * SLOT_STRIDE
+        slots = tl.load(own + places // PAGE, used, 0).to(tl.int64) * PAGE + places % PAGE
+        keys = latents + slots[:, None] * SLOT_STRIDE
         values = tl.load(keys + front, used[:, None] & (front < VALUE_DIM), 0.0)
         scores = tl.dot(
             query_rest, tl.trans(tl.load(keys + rest, used[:, None] & (rest < DIM), 0.0)), input_precision="ieee"
@@ -168,12 +179,20 @@ def select(
     return selected
 
 
-def attend_selected(queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float) -> Tensor:
-    (rows, heads, dim), top_k, tiling = queries.shape, selected.shape[1], latent_tiling(queries.dtype)
+def attend_latents(
+    queries: Tensor, latents: Tensor, seen: Tensor | FixedVisibility, value_dim: int, scale: float
+) -> Tensor:
+    """`seen` is each row's selected slots, or a visibility without a window."""
+    (rows, heads, dim), tiling = queries.shape, latent_tiling(queries.dtype)
+    where: tuple[Tensor | None, ...]
+    if isinstance(seen, Tensor):
+        where, page_tokens, top_k = (seen, None, None, None), 1, seen.shape[1]
+    else:
+        where, page_tokens, top_k = (None, seen.key_stops, seen.table_starts, seen.pages), seen.page_tokens, 0
     output = queries.new_empty(rows, heads, value_dim)
-    _attend_selected[(rows * triton.cdiv(heads, tiling.rows),)](
-        *(queries.contiguous(), latents, selected, output, scale / math.log(2)),
-        *(latents.stride(0), top_k, heads, dim, value_dim),
+    _attend_latents[(rows * triton.cdiv(heads, tiling.rows),)](
+        *(queries.contiguous(), latents, *where, output, scale / math.log(2)),
+        *(latents.stride(0), page_tokens, top_k, heads, dim, value_dim),
         *(block_for(top_k), tiling.rows, tiling.columns, block_for(value_dim), block_for(dim - value_dim)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

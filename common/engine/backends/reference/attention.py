@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -15,13 +15,30 @@ from common.engine.batch import FixedVisibility, Visibility
 
 # -> int32 [rows, top_k]: the slots of each row's best keys by position, then -1. Ties go to the earlier position.
 Selection: TypeAlias = Callable[[Search, IndexKeys], Tensor]
+# A back end's kernel for a call of `Attention`.
+Attend: TypeAlias = Callable[[Tensor, Tensor, float, float, Tensor | None], Tensor]
 _QUERY_BLOCK = 32
 
 
-class Attention(Protocol):
-    def __call__(self, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
-        """[rows, heads, dim] over [slots, 2, kv_heads, dim] gives [rows, heads * dim]. `cap` is a soft cap."""
-        ...
+class Attention:
+    """Over all the keys that each row sees."""
+
+    def __init__(self, attend: Attend) -> None:
+        self._attend = attend
+
+    def __call__(
+        self, queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0, sinks: Tensor | None = None
+    ) -> Tensor:
+        """[rows, heads, dim] over [slots, 2, kv_heads, dim] gives [rows, heads * dim]. `cap` is a soft cap.
+
+        `sinks` are float32 [heads]: one more score in each head's softmax, for a value of zero.
+        """
+        return self._attend(queries, kv, scale, cap, sinks)
+
+    def over_latents(self, queries: Tensor, latents: Tensor, value_dim: int, scale: float) -> Tensor:
+        """Like `attend_selected`, with every key selected."""
+        mixed = self(queries, latents[:, None, None].expand(-1, 2, 1, -1), scale)
+        return mixed.view(queries.shape)[..., :value_dim]
 
 
 class AttentionOps:
@@ -32,17 +49,19 @@ class AttentionOps:
         self._device = device
 
     def plan(self, visibility: Visibility) -> Attention:
-        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float = 0.0) -> Tensor:
+        def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
             output = queries.new_empty(len(queries), queries.shape[1] * queries.shape[2])
             for rows, slots, hidden in self._blocks(visibility, _QUERY_BLOCK):
                 keys, values = kv[slots].float().unbind(1)
                 grouped = torch.unflatten(queries[rows].float(), 1, (kv.shape[2], -1))
                 scores = soft_cap(torch.einsum("rhgd,khd->hgrk", grouped, keys) * scale, cap)
                 weights = scores.masked_fill_(hidden, -math.inf).softmax(3)
+                if sinks is not None:  # the share of the softmax that is left to the keys
+                    weights *= (scores.logsumexp(3, keepdim=True) - sinks.view(kv.shape[2], -1, 1, 1)).sigmoid()
                 output[rows] = torch.einsum("hgrk,khd->rhgd", weights, values).flatten(1)
             return output
 
-        return attend
+        return Attention(attend)
 
     def plan_fixed(self, seen: FixedVisibility) -> Attention:
         """Like `plan`, for work that is captured."""

@@ -1,7 +1,7 @@
 """Weight matrices: how they are stored, and the products with them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,8 @@ from common.engine.backends.device import Device
 
 # Probabilities change their type in slabs of this many ids.
 _SLAB_IDS = 16384
+# Of the experts' two products, each [experts, outputs].
+ExpertBiases: TypeAlias = tuple[Tensor | None, Tensor | None]
 
 
 class Matrix(NamedTuple):
@@ -44,14 +46,22 @@ class GemmOps:
         return torch.bmm(x.transpose(0, 1), matrices.data.mT).transpose(0, 1)
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, gate: Callable[[Tensor], Tensor], down: Matrix
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: Matrix,
+        gate: Callable[[Tensor], Tensor],
+        down: Matrix,
+        biases: ExpertBiases = (None, None),
     ) -> Tensor:
         """The sum of each row's chosen experts [rows, k], weighted by their float32 shares [rows, k]."""
         outputs, visits = x.new_empty(chosen.numel(), down.outputs), chosen.flatten()
         experts, counts = visits.unique(return_counts=True)
         for expert, own in zip(experts.tolist(), torch.split(visits.argsort(), counts.tolist()), strict=True):
-            inner = gate(self.linear(x[own // chosen.shape[1]], gate_up.of(expert)))
-            outputs[own] = self.linear(inner, down.of(expert))
+            gate_up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
+            inner = gate(self.linear(x[own // chosen.shape[1]], gate_up.of(expert), gate_up_bias))
+            outputs[own] = self.linear(inner, down.of(expert), down_bias)
         return outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]).sum(1)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:

@@ -79,6 +79,8 @@ def test_the_other_products(ops, dtype):
     table, heads = (torch.randn(333, 50) / 7).to(dtype), torch.randn(5, 20, 12).to(dtype)
     gate_up, down = (torch.randn(6, 80, 50) / 7).to(dtype), (torch.randn(6, 50, 40) / 7).to(dtype)
 
+    biases = torch.randn(6, 80), torch.randn(6, 50)
+
     def products(ops):
         gemm, gate, out = (
             ops.gemm,
@@ -91,6 +93,7 @@ def test_the_other_products(ops, dtype):
             lambda hidden: gemm.logits(hidden, matrices[0], 2.0, out(len(hidden), 333)),
             lambda x: gemm.by_head(x, matrices[1]),
             lambda x, chosen, shares: gemm.experts(x, chosen, shares, matrices[2], gate, matrices[3]),
+            lambda x, chosen, shares: gemm.experts(x, chosen, shares, matrices[2], gate, matrices[3], biases),
         ]
 
     routing = torch.rand(40, 5).argsort(1)[:, :3] + 1, torch.rand(40, 3)
@@ -98,6 +101,7 @@ def test_the_other_products(ops, dtype):
         [torch.randn(40, 333).softmax(1)],
         [torch.randn(40, 50)],
         [torch.randn(40, 5, 12)],
+        [torch.randn(40, 50), *routing],
         [torch.randn(40, 50), *routing],
     ]
     for ours, theirs, given in zip(products(ops), products(PLAIN), inputs, strict=True):
@@ -151,15 +155,16 @@ def test_attention_reads_no_slot_that_it_should_not(ops, window):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 80), (4, 1, 16), (4, 1, 6)])
-@pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (70, 2.0)])
+@pytest.mark.parametrize(("window", "cap", "has_sinks"), [(0, 0.0, False), (70, 2.0, False), (70, 0.0, True)])
 def test_a_row_of_attention_has_the_same_bits_in_a_chunk_on_a_rank_and_in_decode(
-    ops, heads, kv_heads, dim, window, cap
+    ops, heads, kv_heads, dim, window, cap, has_sinks
 ):
     kv, rows = torch.randn(704, 2, kv_heads, dim), torch.randn(700, heads, dim)
+    sinks = torch.tensor([3.0, -200.0, 200.0, 0.0, 1.0, 5.0, -1.0, 9.0, 2.0])[:heads] if has_sinks else None
 
     def attend(ops, *runs, kv=kv):
         visibility = causal([SequenceRows(run, 700, range(44)) for run in runs], 16, window)
-        return ops.attention.plan(visibility)(torch.cat([rows[run] for run in runs]), kv, 0.3, cap)
+        return ops.attention.plan(visibility)(torch.cat([rows[run] for run in runs]), kv, 0.3, cap, sinks)
 
     whole = attend(ops, range(700))
     close(whole, attend(PLAIN, range(700)))
@@ -197,6 +202,20 @@ def test_attention_to_selected_keys(ops):
         lambda x, own: ops.attention.attend_selected(x, latents, own, 32, 0.3), queries, selected
     )
     close(mixed, PLAIN.attention.attend_selected(queries, latents, selected, 32, 0.3))
+
+
+def test_attention_to_all_latents_has_the_same_bits_in_a_chunk_and_in_decode(ops):
+    queries, latents = torch.randn(150, 5, 40), torch.full((160, 48), torch.nan)[:, :40]
+    latents[:150] = torch.randn(150, 40)
+
+    def attend(*runs):
+        plan = ops.attention.plan(causal([SequenceRows(run, 150, range(10)) for run in runs], 16, 0))
+        return plan.over_latents(torch.cat([queries[run] for run in runs]), latents, 32, 0.3)
+
+    whole, earlier = attend(range(150)), torch.arange(150).repeat(150, 1).tril() - torch.ones(150, 150).triu(1).long()
+    close(whole, PLAIN.attention.attend_selected(queries, latents, earlier, 32, 0.3))
+    assert torch.equal(attend(range(1, 150, 3)), whole[1::3])
+    assert torch.equal(attend(range(1), range(64, 65), range(149, 150)), whole[[0, 64, 149]])
 
 
 def test_summary_with_ties_and_impossible_tokens(ops):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def resaved(model, folder, change):
     return str(copy)
 
 
-@pytest.mark.parametrize("family", ["llama-biased", "qwen3-moe", "gemma3", "gpt2", "deepseek"])
+@pytest.mark.parametrize(
+    "family", ["llama-biased", "qwen3-moe", "gemma3", "gpt2", "deepseek", "gemma4", "gpt-oss", "deepseek-v3", "glm"]
+)
 def test_a_running_model_takes_other_weights_and_gives_their_scores(tiny, tmp_path, monkeypatch, family):
     """The second request replays the steps that the first one recorded."""
     other, running, allocate = write_checkpoint(tmp_path, family, seed=1), [], Model.allocate
@@ -71,6 +74,28 @@ def test_a_diffusion_model_saved_with_its_tied_copies(tiny, tmp_path):
     assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
 
 
+def test_gemma_4_with_the_key_and_value_weights_of_layers_that_share_kv(tiny, tmp_path):
+    def copied(saved, parts):
+        names = [f"model.layers.{{}}.self_attn.{part}.weight" for part in parts]
+        return saved | {name.format(3): saved[name.format(0)].clone() for name in names}
+
+    models = (
+        resaved(tiny("gemma4"), tmp_path, lambda saved: copied(saved, ["k_proj", "v_proj", "k_norm"])),
+        tiny("gemma4"),
+    )
+    assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [lambda name: f"_orig_mod.{name}", lambda name: re.sub(r"(layers\.\d+)", r"\1._orig_mod", name)],
+    ids=["whole", "by layer"],
+)
+def test_a_model_that_was_saved_compiled(tiny, tmp_path, rename):
+    compiled = resaved(tiny("llama"), tmp_path, lambda saved: {rename(name): own for name, own in saved.items()})
+    assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in (compiled, tiny("llama"))))
+
+
 def test_settings_that_change_no_score_are_not_checked(tiny, tmp_path):
     models = edited(tiny("llama"), tmp_path, use_cache=None, torch_dtype="auto", dtype=None), tiny("llama")
     assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
@@ -90,7 +115,9 @@ def test_a_tensor_that_does_not_fit_changes_nothing(tiny):
     assert torch.equal(logits_of(engine, PROMPT), before)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2", "deepseek", "diffusion"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "gemma2", "gpt2", "deepseek", "diffusion", "gemma4", "gemma4-moe", "gpt-oss", "kimi", "glm"]
+)
 def test_a_model_is_built_without_memory_and_has_a_source_for_every_parameter(tiny, family):
     checkpoint = Checkpoint(settings := Settings(tiny(family)))
     kind = family_of(checkpoint, settings)
@@ -100,7 +127,7 @@ def test_a_model_is_built_without_memory_and_has_a_source_for_every_parameter(ti
     for own in model.parameters():
         own.fill_(torch.nan)
     for name, tensor in tensors_of(tiny(family)).items():
-        if "vision" not in name:
+        if "vision" not in name and "mm_projector" not in name:
             model.load(name, tensor)
     assert [name for name, own in model.named_parameters() if own.isnan().any()] == []
 

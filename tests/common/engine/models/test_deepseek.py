@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's sparse attention: what is stored, and what a step may hold."""
+"""Latent attention, sparse and dense: what is stored, and what a step may hold."""
 
 import pytest
 import torch
@@ -52,21 +52,30 @@ def test_a_token_stores_its_latent_and_its_index_key_only(tiny, indexer_dtype, k
     assert ("index_scale" in identity.fingerprint["kv_layout"]) == (indexer_dtype == "fp8")
 
 
+def test_a_layer_that_reuses_a_selection_stores_no_index_key(tiny):
+    assert prefill_parts(tiny("glm")).identity.kv_bytes_per_token == 4 * (32 + 8) * 4 + 2 * 16 * 4
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and not operator.is_view:
             self.elements = max(self.elements, result.numel())
         return result
 
 
+@pytest.mark.parametrize(
+    ("family", "widest"),
+    [("deepseek", 32 * 16), ("deepseek-v3", 2 * 96)],
+    ids=["the indexer's queries", "the MLP's gate and up"],
+)
 @torch.inference_mode()
-def test_an_unchunked_prompt_needs_no_tokens_by_tokens_buffer(tiny, tmp_path):
+def test_an_unchunked_prompt_needs_no_tokens_by_tokens_buffer(tiny, tmp_path, family, widest):
     length = 2048
     model = edited(
-        tiny("deepseek"),
+        tiny(family),
         tmp_path,
         max_position_embeddings=length,
         num_hidden_layers=1,
@@ -78,4 +87,4 @@ def test_an_unchunked_prompt_needs_no_tokens_by_tokens_buffer(tiny, tmp_path):
     with LargestTensor() as largest:
         hidden = engine.forward([SequenceRows(range(length), length, range(1, 129))], torch.arange(length) % 300)
     assert hidden.isfinite().all()
-    assert largest.elements == length * 32 * 16  # the indexer's queries, a quarter of tokens × tokens
+    assert largest.elements == length * widest

@@ -41,10 +41,13 @@ def test_settled_pages_are_gathered_a_layer_ahead_and_written_ones_never():
     pages = gathered.layer(1)[:, 0].view(-1, 4)
     assert started == [[5], [1, 3, 0], [15], [11, 13, 10]]
     assert pages[gathered.sequences[1].pages].tolist() == [[page, -page] * 2 for page in (15, 11, 10)]
+    for _ in range(2):  # as layers that share its KV do
+        assert gathered.layer(0)[::4, 0].tolist() == [5, 1, 3, 0]
+    assert started[4:] == [[5], [1, 3, 0]]
 
 
-@pytest.mark.parametrize("cp", [2, 3])
-def test_gathering_ahead_matches_transformers(tiny, monkeypatch, cp):
+@pytest.mark.parametrize(("family", "cp"), [("qwen2", 2), ("qwen2", 3), ("gemma4", 3)])
+def test_gathering_ahead_matches_transformers(tiny, monkeypatch, family, cp):
     def overlapping(store, shard, nccl):
         peers = Collectives(store, shard, nccl)
         peers.overlaps = True
@@ -53,7 +56,7 @@ def test_gathering_ahead_matches_transformers(tiny, monkeypatch, cp):
     monkeypatch.setattr(rendezvous, "Collectives", overlapping)
     shared = oracle.random_prompt(110, 0)
     prompts = [shared + oracle.random_prompt(length, 1) for length in (1, 40, 75)] + [[5, 6]]
-    with in_process(tiny("qwen2"), cp=cp, chunk_tokens=31, overlap=True, decode=0) as cluster:
+    with in_process(tiny(family), cp=cp, chunk_tokens=31, overlap=True, decode=0) as cluster:
         for prompt, scores in zip(prompts, cluster.client.score_batch(prompts, ScoreOptions(top_k=2)), strict=True):
             oracle.assert_scores_match(scores, cluster.model, prompt)
 

@@ -15,7 +15,7 @@ typedef floats tile[KEY_BLOCK] __attribute__((aligned(64)));
 
 // One sequence and one KV head. Pointers start at that sequence's first row and at that head.
 typedef struct {
-  const float *queries, *keys;
+  const float *queries, *keys, *sinks;
   float *out;
   const int64_t *pages, *first_keys, *key_stops;
   long column_count, group, row_stride, dim, to_values, slot_stride, page_tokens;
@@ -126,7 +126,8 @@ static void begin(const problem *p, band *q, long first_column) {
   q->used = MIN(MOST_COLUMNS, p->column_count - first_column);
   for (long c = 0, row = first_column / p->group, head = first_column % p->group; c < MOST_COLUMNS; c++) {
     q->address[c] = row * p->row_stride + head * p->dim;
-    q->first[c] = p->first_keys[row], q->stop[c] = p->key_stops[row], q->peak.at[c] = NO_PEAK, q->total.at[c] = 0;
+    q->first[c] = p->first_keys[row], q->stop[c] = p->key_stops[row];
+    begin_softmax(q->peak.at + c, q->total.at + c, p->sinks, head);
     if (c + 1 < q->used && ++head == p->group) row++, head = 0;
   }
   for (int v = 0; v * LANES < q->used; v++)
@@ -195,6 +196,7 @@ static void attend_task(const void *arguments, long task) {
   problem p = b->whole;
   const long at = row * p.row_stride + head * p.group * p.dim;
   p.queries += at, p.out += at, p.keys += head * p.dim, p.pages += b->table_starts[row];
+  if (p.sinks) p.sinks += head * p.group;
   p.first_keys += row, p.key_stops += row, p.column_count = (b->row_starts[s + 1] - row) * p.group;
   attend_bands(&p, first_column, PARTS_OF(MIN(b->part_columns, p.column_count - first_column), MOST_COLUMNS));
 }
@@ -217,8 +219,9 @@ void attend(const attention *p) {
   row_starts[sequences] = p->rows, part_starts[0] = 0;
   for (long s = 0; s < sequences; s++)
     part_starts[s + 1] = part_starts[s] + PARTS_OF((row_starts[s + 1] - row_starts[s]) * group, part_columns);
-  const problem whole = {p->queries, p->kv, p->out, p->pages, p->first_keys, p->key_stops, 0, group, p->heads * p->dim,
-                         p->dim, p->to_values, p->slot_stride, p->page_tokens, p->scale * M_LOG2E, p->cap * M_LOG2E};
+  const problem whole = {p->queries, p->kv, p->sinks, p->out, p->pages, p->first_keys, p->key_stops, 0, group,
+                         p->heads * p->dim, p->dim, p->to_values, p->slot_stride, p->page_tokens,
+                         p->scale * M_LOG2E, p->cap * M_LOG2E};
   const batch all = {whole, p->table_starts, row_starts, part_starts, p->kv_heads, part_columns};
   run_tasks(attend_task, &all, part_starts[sequences] * p->kv_heads);
 }

@@ -3,15 +3,16 @@
 // 1. Keys come in blocks that start at multiples of KEY_BLOCK. A score is one chain of multiply-adds over the
 //    components of the scaled query. The scale makes it a power of two, which is cheaper than a power of e.
 // 2. A block has a softmax of its own: weights relative to its peak, and their sums in the order of the keys.
-// 3. Blocks are merged in order. One that a query cannot see changes nothing.
+// 3. Blocks are merged in order. One that a query cannot see changes nothing. A head's sink comes before them all.
 #include "native.h"
 
 enum { KEY_BLOCK = 64 };
 #define NO_PEAK -1e30f
 
 // The arrays are a Visibility's. A slot has its keys first, and its values `to_values` further on.
+// `sinks` may be null.
 typedef struct {
-  const float *queries, *kv;
+  const float *queries, *kv, *sinks;
   float *out;
   const int64_t *first_keys, *key_stops, *table_starts, *pages;
   long rows, page_tokens, heads, kv_heads, dim, slot_stride, to_values;
@@ -29,6 +30,11 @@ INLINE float power_of_two(float x) {
   word power = {FMA(FMA(FMA(tail, r, 0.240222424f), r, 0.693147004f), r, 1.0f)};
   power.bits += (uint32_t)rounded.bits << 23;
   return x < -86.0f ? 0.0f : power.value;
+}
+
+// A query's softmax before its first block. A sink is a key with a fixed score, and a value of zero.
+INLINE void begin_softmax(float *peak, float *total, const float *sinks, long head) {
+  *peak = sinks ? sinks[head] * (float)M_LOG2E : NO_PEAK, *total = sinks ? 1 : 0;
 }
 
 // Takes a block into a query's softmax. The sums so far must then be scaled by `fade`, and the block's by `gain`.

@@ -109,7 +109,8 @@ static void merge_blocks(const void *arguments, long row) {
   const problem *p = arguments;
   const long heads = p->whole.heads, dim = p->whole.dim;
   for (long head = 0; head < heads; head++) {
-    float *out = memset(p->whole.out + (row * heads + head) * dim, 0, 4 * dim), peak = NO_PEAK, total = 0, fade, gain;
+    float *out = memset(p->whole.out + (row * heads + head) * dim, 0, 4 * dim), peak, total, fade, gain;
+    begin_softmax(&peak, &total, p->whole.sinks, head);
     for (long block = p->block_starts[row]; block < p->block_starts[row + 1]; block++) {
       const float *own = partial_of(p, block, head);
       merge_block(&peak, &total, own[dim], own[dim + 1], &fade, &gain);

@@ -108,7 +108,7 @@ void linear(const product *p) {
   else run_tasks(many[p->format], p, PARTS_OF(p->rows, TASK_ROWS) * PARTS_OF(p->outputs, STRIP));
 }
 
-// Rows bounds[g] to bounds[g + 1] meet matrix g of a stack.
+// Rows bounds[g] to bounds[g + 1] meet matrix g of a stack, and bias g.
 typedef struct { product all; const int64_t *bounds; long groups, matrix_bytes; } grouped_product;
 
 void grouped_linear(const grouped_product *p) {
@@ -116,6 +116,7 @@ void grouped_linear(const grouped_product *p) {
     product own = p->all;
     own.x += p->bounds[group] * own.inputs, own.out += p->bounds[group] * own.outputs;
     own.weights += group * p->matrix_bytes, own.rows = p->bounds[group + 1] - p->bounds[group];
+    if (own.bias) own.bias += group * own.outputs;
     linear(&own);
   }
 }

@@ -1,0 +1,118 @@
+"""gpt-oss: Llama's frame, with attention sinks, and experts that have biases and a clamped SwiGLU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from common.cache.state import WHOLE
+from common.engine.backends.backend import Operators
+from common.engine.layers.attention import Attention, AttentionConfig
+from common.engine.layers.base import Loadable, Module, Source, parameter
+from common.engine.layers.linear import Linear, MatrixModule
+from common.engine.layers.mlp import ExpertsConfig, softmax_top_k
+from common.engine.layers.rope import read_rope
+from common.engine.models.base import ModelConfig, layer_kinds, require
+from common.engine.models.checks import require_plain_decoder
+from common.engine.models.llama import PreNormModel
+from splitfill.errors import StartupError
+from splitfill.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptOssConfig(ModelConfig):
+    norm_eps: float
+    # For each layer.
+    attention: tuple[AttentionConfig, ...]
+    experts: ExpertsConfig
+    swiglu_alpha: float
+    swiglu_limit: float
+
+
+class GptOss(PreNormModel):
+    def __init__(self, ops: Operators, config: GptOssConfig) -> None:
+        blocks = [
+            (Attention(ops, attention, config.hidden_size, index), _Moe(ops, config))
+            for index, attention in enumerate(config.attention)
+        ]
+        super().__init__(ops, config, config.norm_eps, blocks)
+
+    @staticmethod
+    def read_config(hf: Any, settings: Settings) -> GptOssConfig:
+        require_plain_decoder(hf)
+        require("hidden_act", hf.hidden_act, "silu")
+        require("experts_per_token", getattr(hf, "experts_per_token", None), hf.num_experts_per_tok)
+        quantization = getattr(hf, "quantization_config", None) or {}
+        if quantization.get("quant_method") == "mxfp4" and not settings.random_weights:
+            raise StartupError(
+                "The checkpoint holds its experts as mxfp4, which is not supported. Use a copy in bfloat16, such as "
+                "transformers saves after loading it with Mxfp4Config(dequantize=True)."
+            )
+        attention = AttentionConfig(
+            heads=hf.num_attention_heads,
+            kv_heads=hf.num_key_value_heads,
+            head_dim=hf.head_dim,
+            scale=hf.head_dim**-0.5,
+            rope=read_rope(hf.rope_parameters, hf.head_dim, hf.max_position_embeddings),
+            qkv_bias=hf.attention_bias,
+            out_bias=hf.attention_bias,
+            sinks=True,
+        )
+        windows = {"sliding_attention": hf.sliding_window or WHOLE, "full_attention": WHOLE}
+        return GptOssConfig(
+            vocab_size=hf.vocab_size,
+            hidden_size=hf.hidden_size,
+            tied=hf.tie_word_embeddings,
+            norm_eps=hf.rms_norm_eps,
+            attention=tuple(
+                replace(attention, window=windows[kind]) for kind in layer_kinds(hf, "layer_types", *windows)
+            ),
+            experts=ExpertsConfig(hf.num_local_experts, hf.num_experts_per_tok, hf.intermediate_size),
+            swiglu_alpha=hf.swiglu_alpha,
+            swiglu_limit=hf.swiglu_limit,
+        )
+
+
+class _Moe(Module):
+    def __init__(self, ops: Operators, config: GptOssConfig) -> None:
+        super().__init__()
+        self._config = config.experts
+        self.router = Linear(ops, config.hidden_size, config.experts.count, bias=True, wide=True)
+        self.experts = _Experts(ops, config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.experts(x, *softmax_top_k(self.router(x), self._config))
+
+
+class _Experts(Loadable):
+    def __init__(self, ops: Operators, config: GptOssConfig) -> None:
+        super().__init__()
+        self._ops, self._alpha, self._limit = ops, config.swiglu_alpha, config.swiglu_limit
+        count, hidden, inner = config.experts.count, config.hidden_size, config.experts.inner_size
+        self.row_width = config.experts.per_token * max(2 * inner, hidden)
+        self.gate_up_proj = _TransposedStack(ops, count, 2 * inner, hidden)
+        self.down_proj = _TransposedStack(ops, count, hidden, inner)
+        self.gate_up_proj_bias = parameter(count, 2 * inner, dtype=ops.dtype)
+        self.down_proj_bias = parameter(count, hidden, dtype=ops.dtype)
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        if not len(x):
+            return x
+        mlp = self.gate_up_proj.matrix, self._swiglu, self.down_proj.matrix
+        return self._ops.gemm.experts(x, chosen, shares, *mlp, biases=(self.gate_up_proj_bias, self.down_proj_bias))
+
+    def _swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up[:, ::2].clamp(max=self._limit), gate_up[:, 1::2].clamp(-self._limit, self._limit)
+        return self._ops.rowwise.activate(self._alpha * gate, "sigmoid").mul_(gate).mul_(up.add_(1))
+
+
+class _TransposedStack(MatrixModule):
+    """Checkpoints hold it as one tensor, [experts, inputs, outputs]."""
+
+    def sources(self, path: str) -> Iterator[Source]:
+        yield Source(path, (self._shape[0], self.inputs, self.outputs), self._write_all)
+
+    def _write_all(self, values: Tensor) -> None:
+        for expert, matrix in enumerate(values):
+            self._gemm.write(self.matrix.of(expert), 0, matrix.T)
