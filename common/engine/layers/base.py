@@ -29,7 +29,7 @@ class Module(nn.Module):
 class Loadable(Module):
     """By default, a parameter has the name and shape that it has in a checkpoint."""
 
-    # Names under this module that checkpoints may hold although the model never reads them.
+    # Submodules that it lacks, whose tensors a checkpoint may still hold.
     unused: tuple[str, ...] = ()
 
     def sources(self, path: str) -> Iterator[Source]:

@@ -10,7 +10,7 @@ from common.cache.state import LayerState
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.rowwise import rotate
 from common.engine.layers.attention import token_tensor
-from common.engine.layers.base import Module, Source
+from common.engine.layers.base import Loadable, Source
 from common.engine.layers.indexer import Indexer, IndexerConfig
 from common.engine.layers.linear import FusedLinear, Linear, MatrixModule, sibling
 from common.engine.layers.norm import RMSNorm
@@ -38,7 +38,7 @@ class MlaConfig:
     indexer: IndexerConfig | None = None
 
 
-class Mla(Module):
+class Mla(Loadable):
     """A token stores one latent for all heads. Keys and values are never expanded from it: each head's key
     matrix is absorbed into its query, and its value matrix is applied to the mixed latents."""
 
@@ -63,6 +63,7 @@ class Mla(Module):
         self.o_proj = Linear(ops, heads * config.value_dim, hidden_size)
         self.rope = Rope(ops, config.rope)
         self.indexer = Indexer(ops, config.indexer, hidden_size, query_part[1]) if config.indexer else None
+        self.unused = ("indexer",) if config.sparse and not config.indexer else ()
         index_tensors = self.indexer.tensors if self.indexer else []
         self.state = LayerState((token_tensor(ops, "latent", latent_dim), *index_tensors))
 

@@ -20,17 +20,19 @@ HEAD = "lm_head.weight"
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name.replace("_orig_mod.", ""))  # torch.compile wraps a model, or each of its layers
+    name = name.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers
+    name = name.replace("language_model.model.blocks.", "layers.")  # as transformers saves Kimi K2.5
+    return _WRAPPERS.sub("", name)
 
 
 class Sources:
     def __init__(self, model: nn.Module, embedding: str) -> None:
         """A model without a head of its own takes the head's tensor for `embedding`."""
         self.by_name: dict[str, list[Source]] = defaultdict(list)
-        self._unused: set[str] = set()
+        self._unused: tuple[str, ...] = ()
         for path, module in model.named_modules():
             if isinstance(module, Loadable):
-                self._unused |= {f"{path}.{name}" for name in module.unused}
+                self._unused += tuple(f"{path}.{name}." for name in module.unused)
                 for source in module.sources(path):
                     self.by_name[source.name].append(source)
         self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
@@ -62,7 +64,7 @@ class Sources:
         return matches
 
     def _matters(self, name: str) -> bool:
-        return _owner(name) in self._owners and not _UNUSED.search(name) and name.rpartition(".")[0] not in self._unused
+        return _owner(name) in self._owners and not _UNUSED.search(name) and not name.startswith(self._unused)
 
 
 def _owner(name: str) -> str:

@@ -74,15 +74,21 @@ def test_a_diffusion_model_saved_with_its_tied_copies(tiny, tmp_path):
     assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
 
 
+def test_kimi_k25_with_the_names_that_its_publisher_uses(tiny, tmp_path):
+    def renamed(saved):
+        return {name.replace("model.blocks.", "model.layers."): own for name, own in saved.items()}
+
+    models = resaved(tiny("kimi"), tmp_path, renamed), tiny("kimi")
+    assert "language_model.model.layers.0.input_layernorm.weight" in tensors_of(models[0])
+    assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
+
+
 def test_gemma_4_with_the_key_and_value_weights_of_layers_that_share_kv(tiny, tmp_path):
-    def copied(saved, parts):
-        names = [f"model.layers.{{}}.self_attn.{part}.weight" for part in parts]
+    def copied(saved):
+        names = [f"model.layers.{{}}.self_attn.{part}.weight" for part in ("k_proj", "v_proj", "k_norm")]
         return saved | {name.format(3): saved[name.format(0)].clone() for name in names}
 
-    models = (
-        resaved(tiny("gemma4"), tmp_path, lambda saved: copied(saved, ["k_proj", "v_proj", "k_norm"])),
-        tiny("gemma4"),
-    )
+    models = resaved(tiny("gemma4"), tmp_path, copied), tiny("gemma4")
     assert torch.equal(*(logits_of(prefill_parts(model).engine, PROMPT) for model in models))
 
 

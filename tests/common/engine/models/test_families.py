@@ -54,6 +54,7 @@ def test_kimi_k2_is_read_as_deepseek_v3_without_its_code(tiny, tmp_path):
     ("family", "changes"),
     [
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("glm", {"indexer_types": ["full", "shared", "shared", "shared"]}),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "attention_factor": 2.0}}),
