@@ -86,8 +86,9 @@ class DeepSeek(PreNormModel):
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> DeepSeekConfig:
         require_plain_decoder(hf)
-        require("model_type", hf.model_type, *_IMPLEMENTED_BY_TYPE)  # a wrapper can hold any language model
-        for key, value in (_IMPLEMENTED | _IMPLEMENTED_BY_TYPE[hf.model_type]).items():
+        family = type(hf).model_type  # the config inside Kimi K2.5 may still call itself kimi_k2
+        require("model_type", family, *_IMPLEMENTED_BY_TYPE)  # a wrapper can hold any language model
+        for key, value in (_IMPLEMENTED | _IMPLEMENTED_BY_TYPE[family]).items():
             require(key, getattr(hf, key, None), value)
         attention = MlaConfig(
             heads=hf.num_attention_heads,
@@ -97,9 +98,9 @@ class DeepSeek(PreNormModel):
             rope_dim=hf.qk_rope_head_dim,
             value_dim=hf.v_head_dim,
             rope=read_rope(hf.rope_parameters, hf.qk_rope_head_dim, hf.max_position_embeddings),
-            interleaved_rope=hf.model_type != "deepseek_v3" or bool(hf.rope_interleave),
+            interleaved_rope=family != "deepseek_v3" or bool(hf.rope_interleave),
         )
-        if hf.model_type == "deepseek_v3":
+        if family == "deepseek_v3":
             layers = [attention] * hf.num_hidden_layers
             routed = [index >= (hf.first_k_dense_replace or 0) for index in range(hf.num_hidden_layers)]
         else:
@@ -155,6 +156,7 @@ class _Router(Linear):
 
 def _read_indexers(hf: Any, settings: Settings) -> list[IndexerConfig | None]:
     """For each layer. GLM-5 has layers without, which reuse the last selection."""
+    layer_kinds(hf, "layer_types", "indexed_attention", "deepseek_sparse_attention")  # the second is the older name
     is_glm, count = hf.model_type == "glm_moe_dsa", hf.num_hidden_layers
     kinds = layer_kinds(hf, "indexer_types", "full", "shared") if is_glm else ["full"] * count
     if len(kinds) != count or kinds[0] != "full":

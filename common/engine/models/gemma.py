@@ -18,6 +18,7 @@ from common.engine.layers.rope import RopeConfig, read_rope
 from common.engine.models.base import Model, ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
 from common.engine.step import Step
+from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -118,4 +119,10 @@ def read_attention(hf: Any) -> list[AttentionConfig]:
 
 
 def _read_rope(hf: Any, kind: str, dim: int) -> RopeConfig:
-    return read_rope(hf.rope_parameters.get(kind, hf.rope_parameters), dim, hf.max_position_embeddings)
+    settings = hf.rope_parameters if hf.model_type == "gemma2" else (hf.rope_parameters or {}).get(kind)
+    if not settings or "rope_theta" not in settings:
+        raise StartupError(
+            f"config.json has no rope_theta for its {kind} layers. Give rope_parameters for each kind of layer, and "
+            "no rope_scaling, which replaces them."
+        )
+    return read_rope(settings, dim, hf.max_position_embeddings)

@@ -69,8 +69,9 @@ class GptOss(PreNormModel):
                 replace(attention, window=windows[kind]) for kind in layer_kinds(hf, "layer_types", *windows)
             ),
             experts=ExpertsConfig(hf.num_local_experts, hf.num_experts_per_tok, hf.intermediate_size),
-            swiglu_alpha=hf.swiglu_alpha,
-            swiglu_limit=hf.swiglu_limit,
+            # Older versions of transformers have these values in their code.
+            swiglu_alpha=getattr(hf, "swiglu_alpha", 1.702),
+            swiglu_limit=getattr(hf, "swiglu_limit", 7.0),
         )
 
 

@@ -171,6 +171,8 @@ def test_random_weights_need_only_the_config(tiny, tmp_path, family):
         ("glm", {"indexer_types": ["full"] * 4}, "no tensor layers.1.self_attn.indexer"),
         ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("gpt-oss", {"experts_per_token": 4}, "experts_per_token 4"),
+        ("glm", {"layer_types": ["full_attention"] * 4}, "layer_types 'full_attention'"),
+        ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "no rope_scaling"),
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers 4"),
         ("gemma4", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input 300"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention 'all'"),
