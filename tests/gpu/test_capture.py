@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from common.cache.state import StateLayout
+from common.cache.state import RECURRENT, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine.backends.device import Device
 from common.engine.batch import SequenceRows
@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3-moe", "gpt2", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "deepseek", "glm"]
+    "family", ["qwen3-moe", "gpt2", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "deepseek", "glm", "qwen3.5-moe"]
 )
 @torch.inference_mode()
 def test_a_captured_step_reads_nothing_on_the_host(tiny, monkeypatch, family):
@@ -33,8 +33,8 @@ def test_a_captured_step_reads_nothing_on_the_host(tiny, monkeypatch, family):
     backend, kind = triton_backend(device, torch.bfloat16, Chip(True, 132), False), family_of(checkpoint, settings)
     model = kind(backend.ops, kind.read_config(checkpoint.config, settings))
     model.allocate(device.torch, defaultdict(lambda: torch.bfloat16))
-    layout = StateLayout(model.layer_states)
-    pool = KvPool(layout, dict.fromkeys(layout.windows, 4), backend.limits.page_slots, device.torch)
+    layout = StateLayout(model.layer_states, 0, model.recurrent_states)
+    pool = KvPool(layout, dict.fromkeys([*layout.windows, RECURRENT], 4), backend.limits.page_slots, device.torch)
     graphs = Graphs(model, pool, backend, checkpoint.max_model_len, lambda: None)
     hidden = graphs.forward([SequenceRows(range(1), 1, [0])] * 3, torch.tensor([5, 6, 7]))
     assert (hidden.shape, hidden.dtype) == ((3, model.config.hidden_size), torch.bfloat16)

@@ -28,6 +28,7 @@ EVERYTHING = ScoreOptions(top_k=2, rank=True, entropy=True, named_ids=[7, 3])
         ("gpt-oss", 3),
         ("deepseek-v3", 3),
         ("glm", 9),
+        ("qwen3.5", 3),
     ],
 )
 def test_scores_and_decoding_match_transformers(tiny, family, length):
@@ -85,7 +86,9 @@ def test_with_same_bits_a_rollout_equals_its_rescoring(tiny):
             assert bits_of(rescored) == bits_of(choice.scores)
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "diffusion", "gemma4", "gpt-oss", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3-moe", "deepseek", "diffusion", "gemma4", "gpt-oss", "deepseek-v3", "qwen3-next"]
+)
 def test_a_rank_without_rows_runs_the_model(tiny, family):
     with serving(tiny(family), "float32", cp=2, decode=0) as cluster:
         oracle.assert_scores_match(cluster.client.score([5, 6]), tiny(family), [5, 6])

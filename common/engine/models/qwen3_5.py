@@ -16,6 +16,7 @@ from common.engine.layers.norm import RMSNorm
 from common.engine.layers.regrouped import RegroupedLinear, by_head
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import Model, ModelConfig, layer_kinds, require
+from common.engine.models.checks import require_plain_decoder
 from common.engine.step import Step
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
@@ -52,13 +53,12 @@ class Qwen35(Model):
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> Qwen35Config:
+        require_plain_decoder(hf)
         require("hidden_act", hf.hidden_act, "silu", "swish")
         require("attn_output_gate", getattr(hf, "attn_output_gate", None), True)
         require("output_gate_type", getattr(hf, "output_gate_type", None), "silu", "swish")
-        kinds, (group, rest) = (
-            layer_kinds(hf, "layer_types", _LINEAR, _FULL),
-            divmod(hf.linear_num_value_heads, hf.linear_num_key_heads),
-        )
+        kinds = layer_kinds(hf, "layer_types", _LINEAR, _FULL)
+        group, rest = divmod(hf.linear_num_value_heads, hf.linear_num_key_heads)
         if rest or _FULL not in kinds:
             raise StartupError(
                 "config.json must have a full_attention layer in layer_types, and linear_num_value_heads must be a "

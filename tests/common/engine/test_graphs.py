@@ -42,7 +42,9 @@ def test_padding_writes_to_the_spare_page_only(tiny, padded):
         assert engine.progress > progress
 
 
-@pytest.mark.parametrize(("family", "overlap"), [("qwen2", True), ("gpt2", False), ("deepseek", True)])
+@pytest.mark.parametrize(
+    ("family", "overlap"), [("qwen2", True), ("gpt2", False), ("deepseek", True), ("qwen3.5", True)]
+)
 def test_choices_that_come_and_go_match_transformers(tiny, padded, family, overlap):
     prompts = [oracle.random_prompt(length, 0) for length in (1, 15, 16, 31, 60)]
     sampling = Sampling(max_tokens=20, n=2, seed=3, stop_token_ids=range(20))

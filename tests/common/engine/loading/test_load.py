@@ -44,7 +44,8 @@ def resaved(model, folder, change):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama-biased", "qwen3-moe", "gemma3", "gpt2", "deepseek", "gemma4", "gpt-oss", "deepseek-v3", "glm"]
+    "family",
+    ["llama-biased", "qwen3-moe", "gemma3", "gpt2", "deepseek", "gemma4", "gpt-oss", "deepseek-v3", "glm", "qwen3.5"],
 )
 def test_a_running_model_takes_other_weights_and_gives_their_scores(tiny, tmp_path, monkeypatch, family):
     """The second request replays the steps that the first one recorded."""
@@ -122,7 +123,21 @@ def test_a_tensor_that_does_not_fit_changes_nothing(tiny):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "gemma2", "gpt2", "deepseek", "diffusion", "gemma4", "gemma4-moe", "gpt-oss", "kimi", "glm"]
+    "family",
+    [
+        "qwen2",
+        "gemma2",
+        "gpt2",
+        "deepseek",
+        "diffusion",
+        "gemma4",
+        "gemma4-moe",
+        "gpt-oss",
+        "kimi",
+        "glm",
+        "qwen3.5",
+        "qwen3-next",
+    ],
 )
 def test_a_model_is_built_without_memory_and_has_a_source_for_every_parameter(tiny, family):
     checkpoint = Checkpoint(settings := Settings(tiny(family)))
