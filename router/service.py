@@ -5,12 +5,12 @@ import logging
 import sys
 import time
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from common.checkpoint import Checkpoint
+from common.checkpoint.tokenizer import read_tokenizer
 from common.net.intake import Intake
 from common.net.links import listening, new_server, until_one_ends
 from common.net.security import public_guard
@@ -24,12 +24,14 @@ from router.fleet.discovery import Discovery
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet
 from router.requests.calls import Calls
+from router.requests.defaults import read_defaults
 from router.requests.validation import ServedModel
+from router.text.chat_template import ChatTemplate
 from router.text.vocabulary import Vocabulary
 from splitfill._addresses import join_address
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from splitfill.errors import SplitfillError, StartupError, UnavailableError
-from splitfill.settings import Assignment
+from splitfill.settings import Assignment, Settings
 
 _TICK_S = 0.1
 # For the last replies to leave their sockets.
@@ -43,15 +45,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     open_files.raise_limit()
     sys.setswitchinterval(_SWITCH_S)
     checkpoint = Checkpoint(settings)
-    vocabulary = Vocabulary(checkpoint.tokenizer_file, checkpoint.vocab_size) if checkpoint.tokenizer_file else None
-    model = ServedModel(
-        settings.name, checkpoint.vocab_size, checkpoint.max_model_len, checkpoint.generation_config, vocabulary
-    )
-    model = replace(model, denoises=checkpoint.denoising is not None)
-    if settings.http:
-        from router.text.chat_template import ChatTemplate  # a router for gRPC alone needs no Jinja
-
-        model = replace(model, chat_template=ChatTemplate(checkpoint.chat_templates(), checkpoint.special_tokens()))
+    model = _served_model(checkpoint, settings)
     if settings.log_requests:
         logging.getLogger(Calls.__module__).setLevel(logging.INFO)
     guard = public_guard(settings)
@@ -80,6 +74,20 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
             _drain(calls, lifecycle, settings.drain_timeout),
         )
         await public.stop(_GRACE_S)
+
+
+def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
+    tokenizer = read_tokenizer(checkpoint.files)
+    vocabulary = template = eos = None
+    if tokenizer is not None:
+        vocabulary, eos = Vocabulary(tokenizer.backend_tokenizer, checkpoint.vocab_size), tokenizer.eos_token_id
+        template = ChatTemplate.of(tokenizer, checkpoint.model_type, settings.chat_template)
+    elif settings.chat_template:
+        raise StartupError(f"--chat-template needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
+    defaults, denoises = read_defaults(checkpoint, eos), checkpoint.denoising is not None
+    return ServedModel(
+        settings.name, checkpoint.vocab_size, checkpoint.max_model_len, defaults, vocabulary, template, denoises
+    )
 
 
 def _intake(dispatcher: Dispatcher) -> Intake:

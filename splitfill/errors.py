@@ -4,6 +4,8 @@
 class SplitfillError(Exception):
     grpc_status = "INTERNAL"
     http_status = 500
+    # OpenAI's name for it, where clients look for one.
+    code: str | None = None
 
 
 class InvalidRequestError(SplitfillError, ValueError):
@@ -11,6 +13,16 @@ class InvalidRequestError(SplitfillError, ValueError):
 
     grpc_status = "INVALID_ARGUMENT"
     http_status = 400
+
+
+class ContextLengthError(InvalidRequestError):
+    """Clients such as LiteLLM know it by its code, and by the words that `of` puts first."""
+
+    code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, limit: int, cause: str) -> "ContextLengthError":
+        return cls(f"This model's maximum context length is {limit} tokens. {cause}")
 
 
 class AuthenticationError(SplitfillError):

@@ -86,6 +86,7 @@ class Settings:
     stall_timeout: float = _flag(60.0, "Seconds that a client may stall in sending or reading.", min=0.01, max=86400)
     idle_timeout: float = _flag(75.0, "Seconds until a connection without a request is closed.", min=0.01, max=86400)
     allowed_origins: str = _flag("", "Web pages that may call the HTTP API: SCHEME://HOST[:PORT], with commas, or *.")
+    chat_template: str | None = _flag(None, "File with a Jinja chat template, in place of the model's.")
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -155,7 +156,7 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins",
+    "idle_timeout allowed_origins chat_template",
     ("prefill",): "cp chunk_tokens rank leader",
     ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "

@@ -10,36 +10,42 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from splitfill._hub import Snapshot, is_folder
 from splitfill.errors import StartupError
 
 _CHECKSUM_BYTES = 1 << 20
+# In transformers' order of preference. Each may also be shards that an index names.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # UTF-8, with or without a byte-order mark, or UTF-16
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from None
 
 
 class Files:
+    """All of a hub model's files come from the commit that `revision` means when this is made."""
+
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self._revision = name, revision
+        self.name, self._snapshot = name, None if is_folder(name) else Snapshot(name, revision)
 
     def find(self, name: str) -> Path | None:
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            return folder / name if (folder / name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does without
-
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self._revision))
-        except (errors.EntryNotFoundError, errors.HFValidationError):
-            return None
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-            return None
-        except OSError as error:
-            raise StartupError(f"Cannot download {name} of {self.name}: {error}") from None
+        if self._snapshot:
+            return self._snapshot.find(name)
+        path = Path(self.name, name).expanduser()
+        return path if path.is_file() else None
 
     def json(self, name: str) -> dict[str, Any] | None:
         if not (path := self.find(name)):
             return None
         try:
-            content = json.loads(path.read_bytes())  # bytes: json sees through byte-order marks and UTF-16
-        except (OSError, ValueError) as error:
+            content = json.loads(read_text(path))
+        except ValueError as error:
             raise StartupError(f"{path} cannot be read as JSON: {error}. Fix it, or download it again.") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object.")
@@ -47,20 +53,24 @@ class Files:
 
     @cached_property
     def weights(self) -> list[Path]:
-        if whole := self.find("model.safetensors"):
-            return [whole]
-        index = self.json("model.safetensors.index.json")
-        if not index or not index.get("weight_map"):
-            raise StartupError(
-                f"{self.name} has neither model.safetensors nor model.safetensors.index.json. "
-                "Save it in the safetensors format, or pass --random-weights."
-            )
-        files = []
-        for name in sorted(set(index["weight_map"].values())):
-            if not (shard := self.find(name)):
-                raise StartupError(f"{self.name} lacks {name}, which its index names. Copy or download it again.")
-            files.append(shard)
-        return files
+        for name in _WEIGHTS:
+            if whole := self.find(name):
+                return [whole]
+            if index := (self.json(f"{name}.index.json") or {}).get("weight_map"):
+                return list(map(self._shard, sorted(set(index.values()))))
+        raise StartupError(
+            f"{self._place()} has neither {' nor '.join(_WEIGHTS)}, nor an index of their shards. "
+            "Save it in the safetensors format, or pass --random-weights."
+        )
+
+    def _shard(self, name: str) -> Path:
+        if not (shard := self.find(name)):
+            raise StartupError(f"{self._place()} lacks {name}, which its index names. Copy or download it again.")
+        return shard
+
+    def _place(self) -> str:
+        offline = self._snapshot and self._snapshot.is_offline
+        return f"The hub is out of reach, and the cached copy of {self.name}" if offline else self.name
 
     def weight_version(self) -> str:
         """Covers every byte: a fine-tune may change a few rows of one matrix."""

@@ -8,7 +8,7 @@ from typing import Literal
 from common.protocol.jobs import Job, Lease
 from common.protocol.messages import WORKER_FIELDS, Action, Cancel, Control, Identity, Load, first_difference
 from router.fleet.affinity import SentPrefixes, prefix_hashes
-from splitfill.errors import InvalidRequestError
+from splitfill.errors import ContextLengthError, InvalidRequestError
 
 # Jobs that a router keeps on one worker. The rest wait in the router, where any worker can take them.
 WINDOW = 512
@@ -106,9 +106,10 @@ class Fleet:
                 "This server has no decode worker. Lower max_tokens, or start it with --decode 1."
             )
         if pool is not None and tokens > pool:
-            raise InvalidRequestError(
+            raise ContextLengthError.of(
+                pool,
                 f"{what} KV for {tokens} tokens, but a pool holds {pool}. "
-                "Shorten the request, or start the server with a larger --kv-tokens."
+                "Shorten the request, or start the server with a larger --kv-tokens.",
             )
 
     def prefill_candidates(self, job: Job, fingerprint: Fingerprint | None) -> list[Peer]:

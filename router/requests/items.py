@@ -21,6 +21,7 @@ from router.requests.validation import (
     check_salt,
     checked_ids,
     prompt_tokens,
+    too_long,
     within,
 )
 from splitfill.errors import InvalidRequestError
@@ -57,7 +58,8 @@ def prepare_items(
         # Labels are named ids at the position after the item. Any token can stand there.
         tokens = np.concatenate([context, own, labels[0, :1]])
         whole = f"the context with item {index}" + (" and a label" if labels.size else "")
-        within(f"The length of {whole}", len(tokens), 1, model.max_model_len)
+        if len(tokens) > model.max_model_len:
+            raise too_long(f"The length of {whole} is {len(tokens)}", model)
         within("The number of tokens in all items with their context", total := total + len(tokens), 1, MAX_TOKENS)
         scoring = Scoring(Columns(logprob=True, rank=True), start=len(context))
         if labels.size:

@@ -24,6 +24,8 @@ class Query(NamedTuple):
     return_text: bool = True
     skip_special_tokens: bool = True
     cache_salt: str = ""
+    # Without max_tokens, it goes past the checkpoint's max_new_tokens.
+    fills_context: bool = False
 
 
 class Item(NamedTuple):

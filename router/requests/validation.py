@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,15 +13,13 @@ from common.protocol.jobs import Job, Lease, Sampling, Scoring
 from common.protocol.records import Columns, Tokens
 from router import work
 from router.requests.query import Prompt, Query
+from router.text.chat_template import ChatTemplate
 from router.text.output_text import OutputText
 from router.text.vocabulary import Vocabulary, cut
 from router.text.windows import TooLongError
 from splitfill import options
-from splitfill.errors import InvalidRequestError
+from splitfill.errors import ContextLengthError, InvalidRequestError
 from splitfill.options import ScoreOptions, TokenIds
-
-if TYPE_CHECKING:
-    from router.text.chat_template import ChatTemplate
 
 MAX_BODY_BYTES = 64 << 20
 MAX_PROMPTS = 4096
@@ -44,6 +42,18 @@ _NO_IDS: Tokens = np.empty((1, 0), np.int32)
 # In memory: a job, an id in a set or dictionary, and a short string in a list.
 JOB_BYTES, _ENTRY_BYTES, _STRING_BYTES = 1024, 128, 64
 _Shared = TypeVar("_Shared")
+# The options that a checkpoint can give a default for: the value that does nothing, the lowest and the highest.
+SAMPLING_RANGES: dict[str, tuple[float, float, float]] = {
+    "temperature": (1.0, 0, 1e6),
+    "top_k": (0, -1, math.inf),
+    "top_p": (1.0, 0, 1),
+    "min_p": (0.0, 0, 1),
+    "repetition_penalty": (1.0, 1e-3, 1e3),
+    "presence_penalty": (0.0, -2, 2),
+    "frequency_penalty": (0.0, -2, 2),
+}
+# gRPC cannot tell these at zero from unset, so only OpenAI's routes take the checkpoint's.
+PENALTIES = ("presence_penalty", "frequency_penalty")
 # Options that shape the draw of one token after another, with the values at which they do nothing.
 _TOKEN_BY_TOKEN: dict[str, tuple[float, ...]] = {
     "temperature": (1,),
@@ -64,7 +74,7 @@ class ServedModel:
     max_model_len: int
     generation_config: dict[str, Any]
     vocabulary: Vocabulary | None
-    chat_template: "ChatTemplate | None" = None
+    chat_template: ChatTemplate | None = None
     # Whether it makes blocks of tokens by denoising, on a schedule of its own.
     denoises: bool = False
 
@@ -129,7 +139,7 @@ class _JobMaker:
         length, n = len(tokens), query.sampling.n
         self._tokens += length
         within("The number of tokens in all prompts", self._tokens, 1, MAX_TOKENS)
-        max_tokens = _max_tokens(query.sampling.max_tokens, name, length, self._model, self._longest)
+        max_tokens = _max_tokens(query, name, length, self._model, self._longest)
         within(f"max_tokens is {max_tokens}, and min_tokens", sampling.min_tokens, 0, max_tokens)
         of_prompt = of_output = _UNSCORED
         if query.prompt_scores:
@@ -228,6 +238,11 @@ def check_salt(salt: str) -> None:
     within("The length of cache_salt", len(salt), 0, MAX_SALT_CHARS)
 
 
+def too_long(finding: str, model: ServedModel) -> ContextLengthError:
+    remedy = "Shorten it, or raise --max-model-len if the model allows."
+    return ContextLengthError.of(model.max_model_len, f"{finding}, but the limit is {model.max_model_len}. {remedy}")
+
+
 def prompt_tokens(
     prompt: Prompt,
     name: str,
@@ -240,24 +255,21 @@ def prompt_tokens(
 ) -> tuple[Tokens, Tokens | None]:
     """The ids and, for a text, where each ends in it. `add_special_tokens` is for a prompt that does not say."""
     vocabulary, ids, cuts = model.vocabulary, prompt.content, None
-    too_long = (
-        f"but the limit is {model.max_model_len} tokens. Shorten it, or raise --max-model-len if the model allows."
-    )
     if isinstance(ids, str):
         if vocabulary is None:
             raise InvalidRequestError(f"{model.name} has no tokenizer.json. Send token ids, not text.")
         if len(ids) > model.max_model_len * vocabulary.longest_token:
-            raise InvalidRequestError(f"{name} has {len(ids)} characters, {too_long}")
+            raise too_long(f"{name} has {len(ids)} characters", model)
         if prompt.add_special_tokens is not None:
             add_special_tokens = prompt.add_special_tokens
         try:
             ids, cuts = vocabulary.encode(ids, add_special_tokens, continues, model.max_model_len, with_cuts)
         except TooLongError:
-            raise InvalidRequestError(f"{name} has over {model.max_model_len} tokens, {too_long}") from None
+            raise too_long(f"{name} has over {model.max_model_len} tokens", model) from None
     if not (len(ids) or may_be_empty):
         raise InvalidRequestError(f"{name} is empty. Send at least one token.")
     if len(ids) > model.max_model_len:
-        raise InvalidRequestError(f"{name} has {len(ids)} tokens, {too_long}")
+        raise too_long(f"{name} has {len(ids)} tokens", model)
     work.spend(4 * len(ids))
     return checked_ids(name, ids, model), cuts
 
@@ -284,17 +296,18 @@ def _stops(asked: options.Sampling) -> Sequence[str]:
     return [asked.stop] if isinstance(asked.stop, str) else asked.stop
 
 
-def _max_tokens(asked: int | None, name: str, length: int, model: ServedModel, longest: int | None) -> int:
+def _max_tokens(query: Query, name: str, length: int, model: ServedModel, longest: int | None) -> int:
     room = model.max_model_len - length
-    if asked is None:
+    if (asked := query.sampling.max_tokens) is None:
         fits = min(room, (longest or model.max_model_len) - length)
-        wanted = max(1, min(fits, model.generation_config.get("max_new_tokens") or fits))
+        wanted = max(1, fits if query.fills_context else min(fits, model.generation_config.get("max_new_tokens", fits)))
     else:
         within("max_tokens", wanted := asked, 0, math.inf)
     if wanted > room:
-        raise InvalidRequestError(
+        raise ContextLengthError.of(
+            model.max_model_len,
             f"{name} has {length} tokens and max_tokens is {wanted}, but together they may be "
-            f"{model.max_model_len}. Shorten the prompt, or lower max_tokens to {room}."
+            f"{model.max_model_len}. Shorten the prompt, or lower max_tokens to {room}.",
         )
     return wanted
 
@@ -310,7 +323,9 @@ def _check_stops(stops: Sequence[str], model: ServedModel) -> None:
 def _check_denoising(query: Query, model: ServedModel) -> None:
     why = f"has no meaning for {model.name}, which denoises whole blocks on a schedule of its own"
     for name, neutral in _TOKEN_BY_TOKEN.items():
-        if getattr(query.sampling, name) not in (None, *neutral):
+        # As lm-eval asks when it scores. The one token is the best at its position, as every committed one is.
+        greedy = name == "temperature" and (query.sampling.temperature, query.sampling.max_tokens) == (0, 1)
+        if getattr(query.sampling, name) not in (None, *neutral) and not greedy:
             raise InvalidRequestError(f"{name} {why}. Leave it out.")
     if query.sampling.logit_bias:
         raise InvalidRequestError(f"logit_bias {why}. Leave it out.")
@@ -319,14 +334,13 @@ def _check_denoising(query: Query, model: ServedModel) -> None:
 
 
 def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
-    def setting(name: str, neutral: float, low: float, high: float) -> Any:
+    def setting(name: str) -> Any:
+        neutral, low, high = SAMPLING_RANGES[name]
         value = model.generation_config.get(name) if getattr(asked, name) is None else getattr(asked, name)
         within(name, neutral if value is None else value, low, high)
         return neutral if value is None else value
 
     _check_stops(_stops(asked), model)
-    for name in ("presence_penalty", "frequency_penalty"):
-        within(name, getattr(asked, name), -2, 2)
     logit_bias: dict[int, float] = {}
     if asked.logit_bias:
         within("The number of ids in logit_bias", len(asked.logit_bias), 0, model.vocab_size)
@@ -336,22 +350,22 @@ def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
             within(f"The logit_bias of {token}", bias, -100, 100)
             logit_bias[token] = bias
     stop_ids = distinct_ids("stop_token_ids", asked.stop_token_ids, model)
-    if not asked.ignore_eos and (eos := model.generation_config.get("eos_token_id")) is not None:
-        stop_ids.update(token for token in np.ravel(eos).tolist() if 0 <= token < model.vocab_size)
+    if not asked.ignore_eos:
+        stop_ids.update(eos for eos in model.generation_config.get("eos_token_id", ()) if 0 <= eos < model.vocab_size)
     if asked.min_tokens and len(stop_ids) == model.vocab_size:
         raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met. Drop one of them.")
-    temperature, top_k = setting("temperature", 1.0, 0, 1e6), setting("top_k", 0, -1, math.inf)
+    temperature, top_k = setting("temperature"), setting("top_k")
     return Sampling(
         min_tokens=asked.min_tokens,
         stop_ids=frozenset(stop_ids),
         seed=random.getrandbits(63) if asked.seed is None else asked.seed,
         temperature=temperature if temperature >= _COLDEST else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
-        top_p=setting("top_p", 1.0, 0, 1),
-        min_p=setting("min_p", 0.0, 0, 1),
-        repetition_penalty=setting("repetition_penalty", 1.0, 1e-3, 1e3),
-        presence_penalty=asked.presence_penalty,
-        frequency_penalty=asked.frequency_penalty,
+        top_p=setting("top_p"),
+        min_p=setting("min_p"),
+        repetition_penalty=setting("repetition_penalty"),
+        presence_penalty=setting("presence_penalty"),
+        frequency_penalty=setting("frequency_penalty"),
         logit_bias=logit_bias,
     )
 

@@ -1,48 +1,165 @@
-"""Messages into a prompt, as transformers does it. A template is a checkpoint's code, so it runs in a sandbox."""
+"""Messages into a prompt, by a checkpoint's template in transformers' sandbox. No message is left out in silence."""
 
-import json
+import re
 import uuid
 from collections.abc import Callable
-from datetime import datetime
 from functools import cache
-from typing import Any, NoReturn
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Self
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateSyntaxError
 
+# apply_chat_template renders in one call, which could neither be charged for nor stopped.
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from common.checkpoint.files import read_text
 from router import work
-from splitfill.errors import InvalidRequestError, SplitfillError
+from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
+
+Message = dict[str, Any]
+_Look = Callable[[str], object]
 
 # Pieces of output, a few for each message, before the first look at how long the text has become.
 _FIRST_LOOK = 1 << 15
 _CHARGE_BYTES = 1 << 12
-_Look = Callable[[str], object]
+_COPY_BYTES = 320
+# Clients and templates have three names for an assistant's reasoning.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_MARK, _MARKS = "@@{}@@".format, re.compile(r"@@(\d+)@@")
+_QUESTION = {"role": "user", "content": "?"}
+_CALL = {"type": "function", "id": "123456789", "function": {"name": "f", "arguments": {}}}
+# For each role, what comes before and after it in a conversation that templates accept.
+_SURROUNDINGS: dict[str, tuple[list[Message], list[Message]]] = {
+    "system": ([], [_QUESTION]),
+    "developer": ([], [_QUESTION]),
+    "user": ([], []),
+    "assistant": ([_QUESTION], []),
+    "tool": ([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], []),
+}
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
-        self._sources, self._special_tokens = sources, special_tokens
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
-        # On first use: a model whose template is broken can still serve the other routes.
-        self._compile = cache(sandbox.from_string)
+    def __init__(self, source: str, special_tokens: dict[str, str], for_tools: str | None = None) -> None:
+        self._source, self._special_tokens = source, special_tokens
+        self._for_tools = ChatTemplate(for_tools, special_tokens) if for_tools else None
+        self._words = set(re.findall(r"\w+", source))
+        # Those that follow a dot or a quote, as a message's fields and roles do.
+        self._keys = set(re.findall(r"""[.'"](\w+)""", source))
+        self._forms = cache(self._try_forms)
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], look: _Look = len) -> str:
+    @classmethod
+    def of(cls, tokenizer: Any, model_type: str, override: str | None) -> Self | None:
+        """`override` is the file that --chat-template names."""
+        source, for_tools = tokenizer.chat_template, None
+        if override:
+            source = read_text(Path(override).expanduser())
+        elif isinstance(source, dict):
+            source, for_tools = source.get("default"), source.get("tool_use")
+        elif not source and (ours := files(__package__) / f"{model_type}.jinja").is_file():
+            source = ours.read_text("utf-8")
+        if override and not source.strip():
+            raise StartupError(f"--chat-template is {override}, which is empty. Give a file with a Jinja template.")
+        if not isinstance(source, str) or not source:
+            return None
+        try:
+            _compile_jinja_template(source)  # it is slow, and keeps the result
+        except TemplateSyntaxError as error:
+            if override:  # with a broken template of its own, a model can still serve the other routes
+                raise StartupError(f"--chat-template {override}, line {error.lineno}: {error.message}") from None
+        return cls(source, tokenizer.special_tokens_map, for_tools)
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """OpenAI's reasoning_effort, under the names that templates have for it."""
+        thinks = effort != "none"
+        if thinks and not self._words & {"reasoning_effort", "enable_thinking", "thinking"}:
+            raise InvalidRequestError("The model's chat template has no switch for reasoning. Drop reasoning_effort.")
+        return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+
+    def render(self, messages: list[Message], variables: dict[str, Any], look: _Look = len) -> str:
         """`look` gets the start of a long conversation now and then, and may refuse it."""
-        source = (variables.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
-        if not source:
-            raise InvalidRequestError(
-                "This model has no chat template. Use /v1/completions, or add a chat_template.jinja to its folder."
-            )
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render(messages, variables, look)
+        messages = list(map(self._adapted, messages))
+        text = self._render(messages, variables, look)
+        self._check_all_shown(messages, variables)
+        return text
+
+    def render_unfinished(self, messages: list[Message], variables: dict[str, Any], look: _Look = len) -> str:
+        """Up to the end of the last message's content, for the model to continue it."""
+        content, mark = messages[-1].get("content") or "", uuid.uuid4().hex
+        if isinstance(content, str):
+            content = f"{content}{mark} "
+        else:
+            content = [*content[:-1], _part(f"{content[-1]['text']}{mark} ")]
+        text = self.render([*messages[:-1], messages[-1] | {"content": content}], variables, look)
+        before, found, after = text.rpartition(mark)
+        if not found:
+            raise InvalidRequestError("The chat template leaves out the last message, so it cannot be continued.")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
+
+    def _adapted(self, message: Message) -> Message:
+        """In the form that this template reads."""
+        role, content = message["role"], message["content"]
+        if role == "developer" and role not in self._keys:
+            role = "system"
+        takes_text, takes_parts = self._forms(role if role in _SURROUNDINGS else "user")
+        if isinstance(content, list) and not takes_parts:
+            work.spend(4 * sum(len(part["text"]) for part in content))
+            content = "\n".join(part["text"] for part in content)
+        elif isinstance(content, str) and takes_parts and not takes_text:
+            content = [_part(content)]
+        if len(message) == 2 and content is message["content"] and role == message["role"]:
+            return message
+        work.spend(2 * _COPY_BYTES)
+        message = message | {"role": role, "content": content}
+        for names in (_REASONING, ("tool_calls",), ("function_call",)):
+            if given := next(filter(message.get, names), None):
+                if self._keys.isdisjoint(names):
+                    raise InvalidRequestError(
+                        f"A message has {given!r}, for which the model's chat template has no place. Leave it out."
+                    )
+                message |= dict.fromkeys(names, message[given])
+        return message
+
+    def _try_forms(self, role: str) -> tuple[bool, bool]:
+        """Whether the template takes this role's content as a text, and whether as a list of parts."""
+
+        def rendered(content: object) -> str:
+            before, after = _SURROUNDINGS[role]
+            try:
+                return self._render([*before, {"role": role, "content": content}, *after], {})
+            except InvalidRequestError:
+                return ""
+
+        of_parts = rendered([_part(_MARK(0)), _part(_MARK(1))])
+        prints_the_list = re.search(r"""['"]text['"]""", of_parts)
+        return _MARK(0) in rendered(_MARK(0)), _MARK(0) in of_parts and _MARK(1) in of_parts and not prints_the_list
+
+    def _check_all_shown(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        """Renders again with each message's number for its content, since templates trim and cut the real ones."""
+        marked, expected = [], []
+        work.spend(_COPY_BYTES * len(messages))
+        for index, message in enumerate(messages):
+            # Several formats have no text beside a call.
+            if message["content"] and not message.get("tool_calls"):
+                mark = _MARK(index)
+                message = message | {"content": mark if isinstance(message["content"], str) else [_part(mark)]}
+                expected.append(index)
+            marked.append(message)
+        shown = {found[1] for found in _MARKS.finditer(self._render(marked, variables))}
+        for index in expected:
+            if str(index) not in shown:
+                raise InvalidRequestError(
+                    f"The model's chat template leaves out message {index}, of role {messages[index]['role'][:100]!r}. "
+                    "Give it another role or place."
+                )
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], look: _Look = len) -> str:
         known = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
         try:
             pieces, next_look, uncharged = [], _FIRST_LOOK, 0
-            for piece in self._compile(source).generate(known):
+            for piece in _compile_jinja_template(self._source).generate(known):
                 if (uncharged := uncharged + 64 + 8 * len(piece)) > _CHARGE_BYTES:
                     work.spend(uncharged)
                     uncharged = 0
@@ -56,31 +173,6 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The model's chat template fails on these messages: {error}") from None
 
-    def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any], look: _Look = len) -> str:
-        """Up to the end of the last message's content, for the model to continue it."""
-        content, mark = messages[-1].get("content") or "", uuid.uuid4().hex
-        text = self.render([*messages[:-1], messages[-1] | {"content": f"{content}{mark} "}], variables, look)
-        before, found, after = text.rpartition(mark)
-        if not found:
-            raise InvalidRequestError("The chat template leaves out the last message, so it cannot be continued.")
-        return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
 
-
-class _GenerationTag(Extension):
-    """Marks the assistant's words for trainers, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's interface)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own escapes HTML."""
-    known = {name: layout[name] for name in ("indent", "separators", "sort_keys") if name in layout}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **known)
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

@@ -17,6 +17,12 @@ class Trimmed(str):
         return trimmed
 
 
+class _Unseen(str):
+    """The text of a skipped special token that a stop string spells. It is there to be matched, and `shown` is sent."""
+
+    shown: Trimmed
+
+
 class OutputText:
     """One choice's text. It holds back tokens whose text may turn out to begin a stop string."""
 
@@ -33,9 +39,16 @@ class OutputText:
 
     def push(self, token: int, *, silent: bool, last: bool, may_stop: bool) -> bool:
         """Whether the token completes a stop string. If so, the text is cut there. A stop token is `silent`."""
-        silent = (silent and not self._include_stop) or token in self._skipped
-        data = b"" if silent else self._vocabulary.token_bytes[token]
+        data, silent, unseen = self._vocabulary.token_bytes[token], silent and not self._include_stop, False
+        if token in self._skipped and not silent:
+            spelling = data.decode(errors="replace")
+            unseen = any(spelling in stop for stop in self._stops)
+            silent = not unseen
+        data = b"" if silent else data
         piece = self._decoder.decode(data, final=last)
+        if unseen:
+            piece = _Unseen(piece)
+            piece.shown = Trimmed(piece.removesuffix(spelling), b"")
         self._held.append(Trimmed(piece, data) if silent else piece)
         self._held_data.append((data, bool(self._decoder.getstate()[0])))
         if not (self._stops and may_stop):
@@ -45,7 +58,7 @@ class OutputText:
         found = [(at, stop) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
         if found:
             at, self.stopped_by = min(found)
-            self._cut(text[: at + len(self.stopped_by) * self._include_stop])
+            self._cut(text[: at + len(self.stopped_by) * self._include_stop], at)
         return bool(found)
 
     def take(self, finished: bool) -> list[str]:
@@ -56,17 +69,19 @@ class OutputText:
             while unsafe > 0 or (count and self._held_data[count - 1][1]):
                 count -= 1
                 unsafe -= len(self._held[count])
-        taken = self._held[:count]
+        taken = [piece.shown if isinstance(piece, _Unseen) else piece for piece in self._held[:count]]
         del self._held[:count], self._held_data[:count]
         return taken
 
-    def _cut(self, text: str) -> None:
+    def _cut(self, text: str, stop_at: int) -> None:
         data = b"".join(own for own, _ in self._held_data)[: len(text.encode())]
         while data and data.decode(errors="replace") != text:  # U+FFFD may stand for fewer bytes than its own
             data = data[:-1]
         for index, (own, _) in enumerate(self._held_data):
             length = len(self._held[index])
-            self._held[index] = Trimmed(text[:length], data[: len(own)])
+            stop_at -= length
+            if stop_at < 0 or not isinstance(self._held[index], _Unseen):
+                self._held[index] = Trimmed(text[:length], data[: len(own)])
             text, data = text[length:], data[len(own) :]
 
     def _longest_open_stop(self) -> int:

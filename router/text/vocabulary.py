@@ -6,16 +6,15 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from common.protocol.records import Tokens
 from router import work
 from router.text.windows import WINDOW_CHARS, windows
-from splitfill.errors import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # What the tokenizer allocates for a byte of text, when each is a token.
@@ -24,26 +23,19 @@ _DECODED_TOKENS = 4096
 
 
 class Vocabulary:
-    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
-        from tokenizers import Tokenizer  # a router that serves ids alone does without
-
-        try:
-            description = json.loads(tokenizer_file.read_bytes())
-            self._tokenizer = Tokenizer.from_str(json.dumps(description))
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{tokenizer_file} is not a tokenizer ({error}). Download it again.") from None
-        self._continuing = self._tokenizer
-        changed = {name: _without_prefix(description.get(name)) for name in ("normalizer", "pre_tokenizer")}
-        if any(step != description.get(name) for name, step in changed.items()):
-            self._continuing = Tokenizer.from_str(json.dumps(description | changed))
-        for tokenizer in (self._tokenizer, self._continuing):
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = self._continuing = tokenizer
+        steps = {name: _described(getattr(tokenizer, name)) for name in ("normalizer", "pre_tokenizer")}
+        if (changed := _without_prefix(steps)) != steps:
+            self._continuing = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | changed))
+            self._continuing.encode_special_tokens = tokenizer.encode_special_tokens
         # What the tokenizer puts before and after a text, such as BOS.
         sample = self._tokenizer.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
         self._before, self._after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
-        outer = description.get("decoder") or {}
+        outer = _described(tokenizer.decoder) or {}
         decoders = {step.get("type"): step for step in outer.get("decoders", [outer])}
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(index for index, token in added.items() if token.special)
@@ -56,7 +48,7 @@ class Vocabulary:
         for token, index in self._tokenizer.get_vocab().items():
             if index >= vocab_size:
                 continue
-            if index in added:
+            if index in added and ("ByteLevel" in decoders or not decoders):
                 self.token_bytes[index] = token.encode()
             elif "ByteLevel" in decoders:
                 self.token_bytes[index] = token.translate(alphabet).encode("latin-1", "replace")
@@ -148,6 +140,11 @@ def _cuts(offsets: Tokens, length: int) -> Tokens:
     cuts = np.full(len(ends), length, np.int32)
     cuts[:-1] = np.maximum.accumulate(np.minimum(ends[:-1], np.where(ends[1:] > 0, starts[1:], length)))
     return cuts
+
+
+def _described(step: Any) -> Any:
+    """A step of the pipeline, as tokenizer.json has it."""
+    return None if step is None else json.loads(step.__getstate__())
 
 
 def _without_prefix(step: Any) -> Any:

@@ -4,16 +4,19 @@ import errno
 import ipaddress
 import os
 import socket
+from dataclasses import replace
 from typing import NoReturn
 
 from splitfill._addresses import family_of, join_address, look_up, split_address
+from splitfill._hub import pinned
 from splitfill._launch.child import MODULES, invocation
 from splitfill.errors import StartupError
 from splitfill.settings import CLUSTER_PORTS, Assignment, RoleSettings, Settings
 
 
 def become(role: str, settings: Settings, own: RoleSettings) -> NoReturn:
-    command, environment = invocation(MODULES[role], assignment_of(role, settings, own))
+    assignment = assignment_of(role, settings, own)
+    command, environment = invocation(MODULES[role], replace(assignment, settings=pinned(settings)))
     os.execve(command[0], command, environment)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from splitfill._addresses import join_address
+from splitfill._hub import pinned
 from splitfill._launch.child import Child
 from splitfill._launch.versions import Member, VersionKeeper
 from splitfill.errors import StartupError
@@ -124,7 +125,7 @@ class LocalCluster:
         if asked.http and asked.port and asked.port == asked.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {asked.port}. Give each its own.")
         self.settings = replace(
-            asked,
+            pinned(asked),
             port=self._claim(asked.host, asked.port, "--port") if asked.http else asked.port,
             grpc_port=self._claim(asked.host, asked.grpc_port, "--grpc-port"),
             cluster_secret=asked.cluster_secret or secrets.token_urlsafe(32),

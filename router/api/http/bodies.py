@@ -20,7 +20,11 @@ _IRRELEVANT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
     *("session_id", "spaces_between_special_tokens", "stream_interval", "skip_reading_prefix_cache", "skip_clone"),
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "log_metrics", "no_logs", "include_reasoning"),
-    *("truncation_side", "return_mm_kwargs"),  # of truncation and images, which are refused
+    *("prompt_cache_retention", "prompt_cache_options", "separate_reasoning", "stream_reasoning", "routing_key"),
+    *("conversation_id", "custom_labels", "external_trace_header", "received_time", "kv_hints"),
+    # Of features that are refused.
+    *("truncation_side", "return_mm_kwargs", "mm_payload", "use_audio_in_video", "ebnf_full_assistant"),
+    *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64"),
 }
 # these when they are false, zero or empty,
 _OFF = {
@@ -30,6 +34,12 @@ _OFF = {
     *("return_sampling_mask", "return_pooled_hidden_states", "return_entropy", "return_bytes", "image_data"),
     *("background", "require_reasoning", "include_obfuscation", "early_stopping", "functions", "documents"),
     *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "ec_transfer_params", "structured_outputs"),
+    *("return_prompt_token_ids", "return_indexer_topk", "return_cached_tokens_details", "return_spec_tokens_details"),
+    *("return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs", "return_flat_raw_sampling_mask"),
+    *("return_meta_info", "return_input_ids_in_sglext", "return_output_ids_in_sglext", "include_internal_content"),
+    *("json_schema", "regex", "ebnf", "structural_tag", "choice", "stop_regex", "no_stop_trim", "extra_key"),
+    *("use_remaining_context", "lora_path", "session_params", "custom_logit_processor", "content_parts"),
+    *("video_data", "audio_data", "images_config", "video_config", "reasoning_parser_kwargs"),
 }
 # and these at these values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -39,6 +49,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "output_mode": ("tokens",),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "beam_width": (1,),
 }
 
 

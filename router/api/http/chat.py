@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic does not take Python 3.11's
@@ -14,7 +14,7 @@ from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
 from router.requests.query import Prompt
-from router.requests.validation import ServedModel, prompt_tokens
+from router.requests.validation import ServedModel, prompt_tokens, too_long
 from splitfill.errors import InvalidRequestError
 
 _MESSAGE_BYTES = 256
@@ -36,10 +36,10 @@ def for_template(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("content") is None and given["role"] in ("system", "user"):
         raise InvalidRequestError(f"A {given['role']} message has no content. Put its text in the field 'content'.")
     content = given.get("content") or ""
-    if isinstance(content, list):
-        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
-            raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
-        content = "\n".join(part["text"] for part in content)
+    if isinstance(content, list) and not all(
+        part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
+    ):
+        raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
     message = {name: value for name, value in given.items() if value is not None and name != "content"}
     for call in message.get("tool_calls", ()):  # OpenAI sends arguments as JSON text, and templates want an object
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
@@ -61,6 +61,7 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def text(self, model: ServedModel, look: Callable[[str], object]) -> str:
         """`look` may refuse a long conversation by its start."""
@@ -69,10 +70,15 @@ class Conversation(Body):
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequestError("continue_final_message and add_generation_prompt exclude each other. Drop one.")
         opens_turn = self.add_generation_prompt is not False and not self.continue_final_message
-        assert model.chat_template
+        if not model.chat_template:
+            lack = "chat template" if model.vocabulary else "tokenizer.json"
+            raise InvalidRequestError(
+                f"This model has no {lack}. Use /v1/completions, or start the server with --chat-template."
+            )
+        effort = model.chat_template.effort_variables(self.reasoning_effort) if self.reasoning_effort else {}
         render = model.chat_template.render_unfinished if self.continue_final_message else model.chat_template.render
         messages: Any = self.messages
-        return render(messages, {"add_generation_prompt": opens_turn} | self.chat_template_kwargs, look)
+        return render(messages, {"add_generation_prompt": opens_turn} | effort | self.chat_template_kwargs, look)
 
 
 class ChatRequest(Conversation, CallFields, SamplingFields):
@@ -94,10 +100,7 @@ class Chat(OpenAiStyle[ChatRequest]):
         scores = body.prompt_scores(), body.output_scores(body.top_logprobs if body.logprobs else None)
 
         if len(body.messages) > model.max_model_len:  # each takes a token at least
-            raise InvalidRequestError(
-                f"The conversation has {len(body.messages)} messages, but the limit is {model.max_model_len} tokens. "
-                "Shorten it."
-            )
+            raise too_long(f"The conversation has {len(body.messages)} messages, of at least a token each", model)
 
         def look(start: str) -> None:
             prompt_tokens(Prompt(start, False), "The start of the conversation", model, may_be_empty=True)

@@ -45,7 +45,7 @@ class Exchange(Response):
                     await self._deadline.meet(self._receive(scope, receive))
             except SplitfillError as error:
                 self._data = b""
-                await error_response(error.http_status, str(error))(scope, receive, send)
+                await error_response(error.http_status, str(error), error.code)(scope, receive, send)
             else:
                 await until_one_ends(self._answer(scope, receive, send), until_client_leaves())
 
@@ -86,7 +86,7 @@ class Exchange(Response):
                     pieces, events = await self._deadline.meet(self._start(scope["state"], stack))
                 first = await anext(pieces)  # nothing is sent before it, so an early failure gets its own status
             except SplitfillError as error:
-                await error_response(error.http_status, str(error))(scope, receive, send)
+                await error_response(error.http_status, str(error), error.code)(scope, receive, send)
             else:
                 await send_reply(send, first, pieces, events)
 

@@ -10,7 +10,9 @@ from router.api.http.transport import error_response
 from router.requests.calls import request_id
 from splitfill.settings import Settings
 
-PROBES = ("/health", "/ready", "/live")
+PROBES = ("/health", "/health_generate", "/ready", "/live")
+# The one GET that changes something. SGLang's clients send it.
+FLUSH_BY_GET = "/flush_cache"
 # Hosts that no stranger's DNS can point at this server.
 _FIXED_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:\d+)?")
 
@@ -35,7 +37,7 @@ class Gate:
             await send(message)
 
         app = self._admit
-        if page := self._foreign_page(headers):
+        if page := self._foreign_page(headers, scope["path"]):
             app = error_response(403, f"Requests from {page} are refused. To allow a page, see --allowed-origins.")
         await app(scope, receive, send_with_id)
 
@@ -47,13 +49,14 @@ class Gate:
         )
         await (self._app if admitted else error_response(401, WRONG_API_KEY))(scope, receive, send)
 
-    def _foreign_page(self, headers: dict[bytes, bytes]) -> str | None:
+    def _foreign_page(self, headers: dict[bytes, bytes], path: str) -> str | None:
         """Only browsers send these headers, and a page cannot change them."""
         if "*" in self._origins:
             return None
         if b"origin" not in headers:  # an image or a frame names no origin; a link that the user follows is let in
             foreign = headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
-            return "another site's page" if foreign and headers.get(b"sec-fetch-dest") != b"document" else None
+            is_link = headers.get(b"sec-fetch-dest") == b"document" and path != FLUSH_BY_GET
+            return "another site's page" if foreign and not is_link else None
         origin, host = headers[b"origin"].decode("latin-1"), headers.get(b"host", b"").decode("latin-1")
         # Our own /docs. A stranger's name that is rebound to our address looks the same, but lacks the key.
         own = origin.partition("://")[2] == host and (self._api_key or _FIXED_HOST.fullmatch(host))

@@ -15,7 +15,15 @@ from router.api.http.results import Results
 from router.requests.calls import Calls, Jobs
 from router.requests.items import prepare_items
 from router.requests.query import Item, Lazy, Prompt
-from router.requests.validation import MAX_NAMED_IDS, MAX_PROMPTS, ServedModel, check_salt, checked_ids, within
+from router.requests.validation import (
+    MAX_NAMED_IDS,
+    MAX_PROMPTS,
+    ServedModel,
+    check_salt,
+    checked_ids,
+    too_long,
+    within,
+)
 from splitfill.errors import InvalidRequestError
 from splitfill.v1 import inference_pb2 as pb
 
@@ -61,8 +69,8 @@ class LabelScores(Dialect[LabelScoreRequest]):
             first, second = (items[index], query) if body.item_first else (query, items[index])
             if isinstance(query, str):
                 work.borrow(4 * (len(first) + len(second)))
-            else:
-                within(f"The length of the query with item {index}", len(first) + len(second), 0, model.max_model_len)
+            elif (length := len(first) + len(second)) > model.max_model_len:
+                raise too_long(f"The length of the query with item {index} is {length}", model)
             joined = first + second if isinstance(query, str) else [*first, *second]
             return Item(Prompt(joined, True), labels[index] if per_item else ())
 

@@ -1,7 +1,7 @@
 """What OpenAI's and vLLM's routes share: their sampling fields, and the frame of their replies."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
@@ -14,7 +14,7 @@ from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
 from router.requests.query import Prompt, Query
-from router.requests.validation import MAX_PROMPTS, ServedModel, distinct_ids, within
+from router.requests.validation import MAX_PROMPTS, PENALTIES, ServedModel, distinct_ids, within
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions, TokenIds
 
@@ -28,8 +28,8 @@ class SamplingFields(Body):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Biases | None = None
     seed: Int64 | None = None
     min_tokens: Int64 = 0
@@ -43,10 +43,13 @@ class SamplingFields(Body):
     prompt_logprobs: Int64 | None = None
     prompt_logprob_start: Int64 | None = None
 
-    def sampling(self) -> Sampling:
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequestError("best_of is not supported. Ask for n choices with logprobs, and pick among them.")
         alike = {name: getattr(self, name) for name in Sampling.__annotations__ if name in SamplingFields.model_fields}
+        alike |= {name: defaults.get(name, 0.0) for name in PENALTIES if alike[name] is None}
+        if self.seed == -1:  # vLLM's word for none
+            alike["seed"] = None
         return replace(Sampling(**alike), stop=self.stop or (), include_stop_text=self.include_stop_str_in_output)
 
     def prompt_scores(self, *other_top_ks: int | None) -> ScoreOptions | None:
@@ -103,7 +106,7 @@ class OpenAiStyle(Dialect[Schema]):
         self._stop_ids = distinct_ids("stop_token_ids", self.fields.stop_token_ids, self.model)
         query = Query(
             [Prompt(prompt, add_special_tokens) for prompt in prompts],
-            self.fields.sampling(),
+            self.fields.sampling(self.model.generation_config),
             prompt_scores,
             output_scores,
             return_text,

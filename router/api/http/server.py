@@ -21,8 +21,9 @@ from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
 from router.api.http.completions import CompletionRequest, Completions
 from router.api.http.connections import timed_protocol
+from router.api.http.dialect import check_model
 from router.api.http.exchange import Exchange, Translate
-from router.api.http.gate import Gate
+from router.api.http.gate import FLUSH_BY_GET, Gate
 from router.api.http.label_scores import LabelScoreRequest, LabelScores
 from router.api.http.metrics import Metrics
 from router.api.http.sglang import Sglang, SglangRequest
@@ -58,7 +59,7 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: SplitfillError | HTTPException) -> Response:
         if isinstance(error, SplitfillError):
-            return error_response(error.http_status, str(error))
+            return error_response(error.http_status, str(error), error.code)
         message, path = error.detail, request.scope["path"][:200]
         if allowed := (error.headers or {}).get("Allow"):
             message = f"{path} takes {allowed}, not {request.method}."
@@ -74,18 +75,44 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
         app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate, settings))
     app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
 
+    @app.get(FLUSH_BY_GET)
     @app.post("/flush_cache")  # SGLang's name
     @app.post("/reset_prefix_cache")  # vLLM's
     async def flush_cache() -> Response:
         await commands.flush_cache(dispatcher)
         return json_response({"status": "flushed"})
 
+    card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitfill"}
+    card["max_model_len"] = model.max_model_len
+
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitfill"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": model.max_model_len}]})
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model_card(request: Request) -> Response:
+        check_model(request.path_params["name"], model)
+        return json_response(card)
+
+    @app.get("/get_model_info")  # SGLang's, under its older and its present name
+    @app.get("/model_info")
+    async def model_info() -> Response:
+        versions = {peer.identity.fingerprint.get("weights") for peer in dispatcher.fleet.peers if peer.usable}
+        return json_response(
+            {
+                "model_path": settings.model,
+                "served_model_name": model.name,
+                "tokenizer_path": settings.model,
+                "is_generation": True,
+                "preferred_sampling_params": None,
+                "weight_version": versions.pop() if len(versions) == 1 else None,
+                "has_image_understanding": False,
+                "has_audio_understanding": False,
+            }
+        )
 
     @app.get("/health")  # clients take a 200 from it to mean ready
+    @app.get("/health_generate")  # SGLang's
     @app.get("/ready")
     async def ready() -> Response:
         obstacle = calls.obstacle()

@@ -35,13 +35,14 @@ class SglangSamplingParams(Body):
     ignore_eos: bool = False
     n: Int64 = 1
     logit_bias: Biases | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int64 | None = None
-    min_p: float | None = None
+    # Not the checkpoint's defaults: a trainer that names a temperature wants that whole distribution.
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: Int64 = -1
+    min_p: float = 0.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    repetition_penalty: float | None = None
+    repetition_penalty: float = 1.0
 
     def sampling(self) -> Sampling:
         alike = {name: getattr(self, name) for name in Sampling.__annotations__}
@@ -131,6 +132,7 @@ class Sglang(Dialect[SglangRequest]):
             output_scores,
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=option("cache_salt"),
+            fills_context=True,
         )
 
     def _reply(self, results: Results, choice: int) -> dict[str, Any]:

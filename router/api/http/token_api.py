@@ -24,6 +24,14 @@ _PADDING = -1
 
 class TokenSamplingParams(SamplingFields):
     max_tokens: Int64 | None = None
+    # Not the checkpoint's defaults: a trainer that names a temperature wants that whole distribution.
+    temperature: float = 1.0
+    top_k: Int64 = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     logprobs: Int64 | None = None
     prompt_logprob_token_ids: Many[Ids] | None = None
     detokenize: bool = True  # there is no text either way

@@ -25,13 +25,13 @@ def json_response(content: object, status: int = 200, headers: dict[str, str] | 
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-def error_response(status: int, message: str) -> Response:
-    return json_response(_error(status, message), status, _ERROR_HEADERS.get(status))
+def error_response(status: int, message: str, code: str | None = None) -> Response:
+    return json_response(_error(status, message, code), status, _ERROR_HEADERS.get(status))
 
 
-def _error(status: int, message: str) -> dict[str, Any]:
+def _error(status: int, message: str, code: str | None) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": None, "code": code or status}}
 
 
 async def send_reply(send: Send, first: bytes, rest: AsyncIterator[bytes], events: bool) -> None:
@@ -49,5 +49,5 @@ async def send_reply(send: Send, first: bytes, rest: AsyncIterator[bytes], event
         async for piece in rest:
             await write(piece)
     except SplitfillError as error:
-        await write(b"".join(encode_events([_error(error.http_status, str(error))])))
+        await write(b"".join(encode_events([_error(error.http_status, str(error), error.code)])))
     await send({"type": "http.response.body", "body": b"data: [DONE]\n\n" if events else b""})

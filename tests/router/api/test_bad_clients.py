@@ -168,6 +168,8 @@ def test_a_page_of_another_origin_is_refused(cluster, tight, headers):
 
 
 def test_other_clients_and_our_own_page_are_served(cluster):
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert "--allowed-origins" in refusal(cluster.http.get("/flush_cache", headers=link), 403)
     for headers in ({"Origin": cluster.http_url}, {"Host": "proxy.example", "Sec-Fetch-Mode": "cors"}):
         ok(cluster.http.post("/flush_cache", headers=headers))
 

@@ -3,12 +3,9 @@ import json
 import pytest
 import transformers
 
-from common.checkpoint import Checkpoint
 from router.api.http.chat import for_template
-from router.text.chat_template import ChatTemplate
-from splitfill import InvalidRequestError, Settings
 from tests.support import oracle
-from tests.support.checkpoints import BOS, EOS, SMOLLM
+from tests.support.checkpoints import BOS, EOS
 from tests.support.replies import assert_alike, assert_prompt_logprobs, events, joined_choices, ok, refusal, true_scores
 
 MESSAGES = [{"role": "system", "content": "the dog"}, {"role": "user", "content": "hello 東京 "}]
@@ -78,46 +75,6 @@ def test_the_template_renders_as_in_transformers(any_cluster, ours, theirs):
     in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in MESSAGES]
     reply = ok(any_cluster.http.post("/tokenize", json={"messages": in_parts} | ours))
     assert reply["tokens"] == templated(any_cluster.model, **theirs)
-
-
-def test_a_published_template_renders_as_in_transformers():
-    checkpoint = Checkpoint(Settings(SMOLLM))
-    source, special = checkpoint.chat_templates(), checkpoint.special_tokens()
-    theirs, _ = transformers.utils.chat_template_utils.render_jinja_template(
-        [MESSAGES[1:]], chat_template=source["default"], add_generation_prompt=True, **special
-    )
-    assert special["eos_token"] == "<|im_end|>"
-    assert [ChatTemplate(source, special).render(MESSAGES[1:], {"add_generation_prompt": True})] == theirs
-
-
-def test_templates_are_found_wherever_transformers_saves_them(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 9, "n_positions": 9}))
-    named = [{"name": "default", "template": "{{ bos_token }}"}, {"name": "tool_use", "template": "{{ tools|tojson }}"}]
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": named, "bos_token": {"content": "<s>"}})
-    )
-
-    def render(**variables):
-        checkpoint = Checkpoint(Settings(str(tmp_path)))
-        return ChatTemplate(checkpoint.chat_templates(), checkpoint.special_tokens()).render(MESSAGES, variables)
-
-    assert (render(), render(tools=["<é>"])) == ("<s>", '["<é>"]')
-    (tmp_path / "chat_template.jinja").write_text("{% generation %}{{ messages[0].role }}{% endgeneration %}")
-    assert render() == "system"
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.pop() }}", "unsafe"),
-        ("{%", "fails"),
-        ("", "no chat"),
-    ],
-)
-def test_a_template_that_cannot_be_used(source, cause):
-    with pytest.raises(InvalidRequestError, match=cause):
-        ChatTemplate({"default": source}, {}).render(MESSAGES, {})
 
 
 @pytest.mark.parametrize(

@@ -90,4 +90,5 @@ def test_routes_without_a_schema_take_any_body(short):
     for route, methods in ok(short.http.get("/openapi.json"))["paths"].items():
         for method in (method for method, described in methods.items() if "requestBody" not in described):
             for body in (b"", b"{", b'{"a": 1}'):
-                assert short.http.request(method, route, content=body).status_code == 200
+                path = route.replace("{name}", short.model)
+                assert short.http.request(method, path, content=body).status_code == 200

@@ -63,7 +63,7 @@ def test_http_wants_the_key_on_every_route_but_the_probes(guarded, authorization
     paths = {*ok(guarded.http.get("/openapi.json"))["paths"], "/openapi.json", "/docs", "/nothing"}
     assert {"/v1/completions", "/generate", "/metrics", "/status", "/flush_cache"} < paths
     for path in paths:
-        if path in ("/health", "/ready", "/live"):
+        if path in ("/health", "/health_generate", "/ready", "/live"):
             ok(guarded.http.get(path, headers={"Authorization": authorization}))
         else:
             for method in ("GET", "POST"):

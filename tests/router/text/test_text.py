@@ -7,17 +7,18 @@ from hypothesis import strategies as st
 
 from router.text.output_text import OutputText
 from router.text.vocabulary import Vocabulary, cut
-from splitfill import StartupError
 from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
 TEXTS = st.text(st.sampled_from("the dog \n\t\0é你好，🦊\u0301") | st.characters(codec="utf-8", exclude_characters="▁"))
 
 
 @pytest.fixture(scope="module", params=[byte_level_tokenizer, sentencepiece_tokenizer])
-def vocabulary(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
-    request.param().save(str(path))
-    return Vocabulary(path, VOCAB_SIZE)
+def vocabulary(request):
+    return Vocabulary(plain(request.param()), VOCAB_SIZE)
+
+
+def plain(tokenizer):
+    return tokenizers.Tokenizer.from_str(tokenizer.to_str())
 
 
 def written(vocabulary, tokens, stops=()):
@@ -88,15 +89,27 @@ def test_the_bytes_of_tokens_join_to_the_cut_text(vocabulary, text, stop, noise)
     assert b"".join(data).decode(errors="replace") == "".join(pieces)
 
 
-def test_a_broken_tokenizer_is_named(tmp_path):
-    (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(StartupError, match=r"tokenizer\.json is not a tokenizer"):
-        Vocabulary(tmp_path / "tokenizer.json", VOCAB_SIZE)
+@pytest.mark.parametrize(
+    ("stops", "expected", "stopped"),
+    [
+        (["<eos>"], "a", True),
+        (["b<eos>c"], "a", True),
+        (["<eos>c"], "ab", True),
+        (["<eos>x"], "abc", False),
+        (["o", "<"], "abc", False),
+        (["bc"], "a", True),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token_which_is_still_skipped(vocabulary, stops, expected, stopped):
+    tokens = [vocabulary.token_bytes.index(piece) for piece in (b"a", b"<eos>", b"b", b"<eos>", b"c")]
+    pieces, was_stopped = written(vocabulary, tokens, stops)
+    data = [getattr(piece, "data", vocabulary.token_bytes[token]) for piece, token in zip(pieces, tokens, strict=False)]
+    assert ("".join(pieces), b"".join(data).decode(), was_stopped) == (expected, expected, stopped)
 
 
 @pytest.mark.parametrize("prefixer", ["Prepend", "Metaspace", "ByteLevel"])
 @pytest.mark.parametrize("text", [" the dog", "zy dog", "\nthe"])
-def test_a_text_that_continues_another_gets_no_space_of_its_own(tmp_path, prefixer, text):
+def test_a_text_that_continues_another_gets_no_space_of_its_own(prefixer, text):
     tokenizer, steps = sentencepiece_tokenizer(), tokenizers.pre_tokenizers
     if prefixer == "Metaspace":
         tokenizer.normalizer = tokenizers.normalizers.Sequence([])
@@ -104,8 +117,7 @@ def test_a_text_that_continues_another_gets_no_space_of_its_own(tmp_path, prefix
     elif prefixer == "ByteLevel":
         tokenizer = byte_level_tokenizer()
         tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space=True)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    vocabulary = Vocabulary(tmp_path / "tokenizer.json", VOCAB_SIZE)
+    vocabulary = Vocabulary(plain(tokenizer), VOCAB_SIZE)
 
     def spelled(text, continues):
         return b"".join(

@@ -1,7 +1,6 @@
 """A text in windows has the tokens that it has as a whole."""
 
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -50,7 +49,8 @@ def path(request, tmp_path_factory):
 
 
 def test_ids_and_cuts_are_those_of_the_whole(path, monkeypatch):
-    vocabulary, reference = Vocabulary(Path(path), 50_257), tokenizers.Tokenizer.from_file(str(path))
+    reference = tokenizers.Tokenizer.from_file(str(path))
+    vocabulary = Vocabulary(reference, 50_257)
     monkeypatch.setattr(windows, "WINDOW_CHARS", 2048)
     for seed in range(12):
         draw = random.Random(seed)

@@ -100,4 +100,5 @@ def test_settings_that_cannot_work(tiny, tmp_path):
     assert "--cp is 129; it must be at most 128" in refusal(tiny("gpt2"), "--cp=129")
     assert "Raise --kv-tokens or lower --max-model-len" in refusal(tiny("gpt2"), "--kv-tokens=64", "--max-model-len=99")
     assert "Raise --kv-tokens" in refusal(tiny("gpt2"), "--kv-tokens=3", "--decode=0", "--device=cpu")
-    assert "Found no config.json" in refusal(tmp_path / "nowhere", "--decode=0")
+    assert "Found no config.json" in refusal(tmp_path, "--decode=0")
+    assert "neither a folder nor" in refusal(tmp_path / "nowhere", "--decode=0")

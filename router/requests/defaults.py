@@ -1,0 +1,48 @@
+"""What a request gets from the checkpoint's generation config, where it says nothing itself."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from common.checkpoint import Checkpoint
+from router.requests.validation import SAMPLING_RANGES
+from splitfill.errors import StartupError
+
+# What transformers' generate() obeys and a server does not, with the values at which they do nothing.
+_NOT_APPLIED: dict[str, tuple[object, ...]] = {
+    "do_sample": (True,),
+    **dict.fromkeys(("num_beams", "num_return_sequences", "typical_p", "guidance_scale"), (1,)),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "token_healing"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), ([],)),
+    **dict.fromkeys(("sequence_bias", "force_words_ids", "constraints", "dola_layers"), ([],)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), ()),
+    **dict.fromkeys(("top_h", "max_time", "watermarking_config"), ()),
+}
+
+logger = logging.getLogger(__name__)
+
+
+def read_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None) -> dict[str, Any]:
+    config = checkpoint.generation_config
+    defaults = {name: config[name] for name in (*SAMPLING_RANGES, "max_new_tokens") if name in config}
+    for name, value in defaults.items():
+        _, low, high = SAMPLING_RANGES.get(name, (1, 1, np.inf))
+        whole = name in ("top_k", "max_new_tokens")
+        if not isinstance(value, int | float) or not low <= value <= high or (whole and value % 1):
+            kind = "a whole number" if whole else "a number"
+            raise StartupError(f"generation_config.json has {name} {value!r}. Give {kind} from {low} to {high}.")
+        defaults[name] = int(value) if whole else value
+    if checkpoint.denoising:  # its max_new_tokens is one canvas, and the others have no meaning
+        defaults = {}
+    eos = config.get("eos_token_id", [])
+    eos = eos if isinstance(eos, list) else [eos]
+    if not all(isinstance(token, int) for token in eos):
+        raise StartupError(f"generation_config.json has eos_token_id {eos!r}. Give a token id, or a list of them.")
+    if names := [name for name, neutral in _NOT_APPLIED.items() if config.get(name) not in (None, *neutral)]:
+        message = (
+            "The generation config of %s sets %s, which only transformers' generate() applies. Splitfill does not."
+        )
+        logger.warning(message, checkpoint.name, ", ".join(names))
+    return defaults | {"eos_token_id": eos + ([] if tokenizer_eos is None else [tokenizer_eos])}
