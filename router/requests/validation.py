@@ -341,17 +341,18 @@ def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
         return neutral if value is None else value
 
     _check_stops(_stops(asked), model)
-    logit_bias: dict[int, float] = {}
+    logit_bias = dict.fromkeys(model.generation_config.get("suppress_tokens", ()), -math.inf)
+    work.spend(_ENTRY_BYTES * len(logit_bias))
     if asked.logit_bias:
         within("The number of ids in logit_bias", len(asked.logit_bias), 0, model.vocab_size)
         work.spend(_ENTRY_BYTES * len(asked.logit_bias))
         checked_ids("logit_bias", list(asked.logit_bias), model)
         for token, bias in asked.logit_bias.items():
             within(f"The logit_bias of {token}", bias, -100, 100)
-            logit_bias[token] = bias
+            logit_bias.setdefault(token, bias)
     stop_ids = distinct_ids("stop_token_ids", asked.stop_token_ids, model)
     if not asked.ignore_eos:
-        stop_ids.update(eos for eos in model.generation_config.get("eos_token_id", ()) if 0 <= eos < model.vocab_size)
+        stop_ids.update(eos for eos in model.generation_config.get("eos_token_id", ()) if eos < model.vocab_size)
     if asked.min_tokens and len(stop_ids) == model.vocab_size:
         raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met. Drop one of them.")
     temperature, top_k = setting("temperature"), setting("top_k")

@@ -51,7 +51,8 @@ class ChatTemplate:
     @classmethod
     def of(cls, tokenizer: Any, model_type: str, override: str | None) -> Self | None:
         """`override` is the file that --chat-template names."""
-        source, for_tools = tokenizer.chat_template, None
+        source: Any = tokenizer.chat_template
+        for_tools = None
         if override:
             source = read_text(Path(override).expanduser())
         elif isinstance(source, dict):

@@ -46,6 +46,8 @@ class SglangSamplingParams(Body):
 
     def sampling(self) -> Sampling:
         alike = {name: getattr(self, name) for name in Sampling.__annotations__}
+        if self.ignore_eos:  # to SGLang, every stop token is an EOS
+            alike["stop_token_ids"] = ()
         return replace(Sampling(**alike), stop=self.stop or ())
 
 

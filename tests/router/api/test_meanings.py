@@ -25,7 +25,9 @@ USER = [{"role": "user", "content": "the dog"}]
 def tuned(tiny, tmp_path_factory):
     """Its sampling has defaults, only tokenizer_config.json names its end of a turn, and its template is a flag's."""
     folder = tmp_path_factory.mktemp("tuned")
-    model = edited(tiny("llama"), folder, "generation_config.json", lambda _: DEFAULTS, max_new_tokens=20)
+    model = edited(
+        tiny("llama"), folder, "generation_config.json", lambda _: DEFAULTS, max_new_tokens=20, suppress_tokens=[5]
+    )
     write_tokenizer(model, byte_level_tokenizer(), eos_token="<|im_end|>")
     (folder / "own.jinja").write_text("the {{ messages[0].content }}{{ eos_token }}")
     with in_process(model, chat_template=str(folder / "own.jinja"), max_model_len=64) as handle:
@@ -48,7 +50,7 @@ def test_only_openais_routes_take_the_checkpoints_sampling_defaults(cluster, tun
 
     assert rollouts(tuned) == rollouts(cluster)
     body = {"max_tokens": 20, "seed": 3, "ignore_eos": True, "logprobs": 0, "logprobs_mode": "processed_logprobs"}
-    body |= {"logit_bias": {7: 4, 8: 4}, "return_tokens_as_token_ids": True}
+    body |= {"logit_bias": {7: 4, 8: 4, 5: -100}, "return_tokens_as_token_ids": True}
     ours, explicit = completed(tuned, **body), completed(cluster, **body, **DEFAULTS)
     unpenalised = completed(tuned, **body, presence_penalty=0, frequency_penalty=0)
     assert ours["logprobs"]["token_logprobs"] == explicit["logprobs"]["token_logprobs"]
@@ -62,6 +64,19 @@ def test_as_many_tokens_as_fit_is_capped_by_the_checkpoint_only_where_vllm_caps_
     )
     reply = tuned.http.post("/v1/chat/completions", json={"messages": USER, "ignore_eos": True})
     assert ok(reply)["usage"]["completion_tokens"] == 20
+
+
+def test_a_suppressed_token_is_never_drawn_and_keeps_its_raw_score(cluster, tuned):
+    body = {"logit_bias": {5: 100}, "max_tokens": 1, "logprobs": 0, "logprob_token_ids": [5], "temperature": 0}
+    free, held = (completed(server, return_tokens_as_token_ids=True, **body) for server in (cluster, tuned))
+    assert free["token_ids"] == [5] != held["token_ids"]
+    assert held["logprobs"]["top_logprobs"][0]["token_id:5"] == free["logprobs"]["token_logprobs"][0]
+
+
+@pytest.mark.parametrize(("ignore_eos", "expected"), [(False, [9]), (True, [9, 9, 9])])
+def test_sglangs_ignore_eos_also_ignores_stop_tokens(cluster, ignore_eos, expected):
+    params = {"max_new_tokens": 3, "logit_bias": {9: 100}, "stop_token_ids": [9], "ignore_eos": ignore_eos}
+    assert ok(cluster.http.post("/generate", json={"text": "a", "sampling_params": params}))["output_ids"] == expected
 
 
 def test_a_seed_of_minus_one_is_no_seed(cluster):
@@ -173,7 +188,7 @@ def test_a_default_that_cannot_be_used_stops_the_start(tiny, tmp_path, stated):
 
 
 def test_settings_for_transformers_alone_are_named_at_start(tiny, tmp_path, caplog):
-    stated = {"do_sample": True, "num_beams": 4, "typical_p": 1.0, "suppress_tokens": [3], "top_k": None}
+    stated = {"do_sample": True, "num_beams": 4, "typical_p": 1.0, "bad_words_ids": [[3]], "top_k": None}
     with caplog.at_level(logging.WARNING):
         assert defaults_of(tiny, tmp_path, **stated) == {"eos_token_id": [EOS]}
-    assert "sets num_beams, suppress_tokens, which" in caplog.text
+    assert "sets num_beams, bad_words_ids, which" in caplog.text

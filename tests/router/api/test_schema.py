@@ -29,7 +29,7 @@ NEEDED |= {"/tokenize": [["prompt"], ["messages"]]}
 def short(tiny, tmp_path_factory):
     """Requests that set no max_tokens end soon."""
     model = edited(tiny("llama"), tmp_path_factory.mktemp("short"), "generation_config.json", max_new_tokens=3)
-    with in_process(model) as handle:
+    with in_process(model, max_model_len=160) as handle:
         yield handle
 
 

@@ -15,7 +15,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from common.net import security
 from splitfill import AuthenticationError, Client, LocalCluster, Sampling, Settings, StartupError, UnavailableError
-from splitfill._internal.cluster_pb2_grpc import GroupStub, IntakeStub, WorkerStub
+from splitfill._internal.cluster_pb2_grpc import IntakeStub, WorkerStub
+from splitfill._internal.group_pb2_grpc import GroupStub
 from tests.support import oracle
 from tests.support.clusters import Handle, in_process
 from tests.support.replies import ok, refusal
