@@ -33,30 +33,31 @@ class Checkpoint:
         # None unless the model makes its tokens by denoising.
         self.denoising: Schedule | None = None
         if self.model_type == "diffusion_gemma":
-            self.denoising = Schedule.read(positive(self.name, whole, "canvas_length"), self._generation_file or {})
+            self.denoising = Schedule.read(positive(self.name, whole, "canvas_length"), self._generation_file)
         self.block_tokens = self.denoising.canvas_length if self.denoising else 0
         self.vocab_size = positive(self.name, self.config, "vocab_size")
         self.max_model_len = max_model_len(self.config, settings)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        """What is set, as transformers reads it. Older checkpoints have it in config.json."""
+        """What is set, as transformers reads it.
+
+        config.json gives only the end-of-sequence ids. Its sampling keys are defaults that transformers 4 wrote out.
+        """
         from transformers import GenerationConfig
 
-        stated = self._generation_file
         try:
-            older = GenerationConfig.from_model_config(self.files.json("config.json") or {})
-            config = older if stated is None else GenerationConfig.from_dict(copy.deepcopy(stated))
+            config = GenerationConfig.from_dict(copy.deepcopy(self._generation_file))
         except Exception as error:  # its checks raise errors of many kinds
             cause = " ".join(str(error).split())
             raise StartupError(f"transformers refuses the generation config of {self.name}: {cause}") from None
         if config.eos_token_id is None:
-            config.eos_token_id = older.eos_token_id
+            config.eos_token_id = self._saved.get("eos_token_id")
         return {name: value for name, value in config.to_dict().items() if value is not None}
 
     @cached_property
-    def _generation_file(self) -> dict[str, Any] | None:
-        return self.files.json("generation_config.json")
+    def _generation_file(self) -> dict[str, Any]:
+        return self.files.json("generation_config.json") or {}
 
     def fingerprint(self) -> dict[str, str]:
         """What a router and its workers must agree on. Workers add their weights and KV layout."""
@@ -67,7 +68,7 @@ class Checkpoint:
         }
         if self.denoising:
             config |= {f"denoising.{name}": str(value) for name, value in self.denoising._asdict().items()}
-        generation = json.dumps(without_incidentals(self._generation_file or {}), sort_keys=True)
+        generation = json.dumps(without_incidentals(self._generation_file), sort_keys=True)
         return config | {
             "protocol": str(PROTOCOL_VERSION),
             "max_model_len": str(self.max_model_len),

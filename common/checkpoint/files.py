@@ -20,8 +20,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))  # UTF-8, with or without a byte-order mark, or UTF-16
+        return path.read_text(json.detect_encoding(path.read_bytes()))  # it sees byte-order marks and UTF-16
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -173,10 +173,10 @@ def defaults_of(tiny, tmp_path, **stated):
     return read_defaults(Checkpoint(Settings(model)), None)
 
 
-def test_an_older_checkpoint_has_its_defaults_in_config_json(tiny, tmp_path):
-    model = edited(tiny("llama"), tmp_path, temperature=0.5, eos_token_id=[4, 5])
+def test_config_json_gives_the_end_of_sequence_ids_and_no_sampling_defaults(tiny, tmp_path):
+    model = edited(tiny("llama"), tmp_path, top_k=50, eos_token_id=[4, 5])
     Path(model, "generation_config.json").unlink()
-    assert read_defaults(Checkpoint(Settings(model)), 6) == {"temperature": 0.5, "eos_token_id": [4, 5, 6]}
+    assert read_defaults(Checkpoint(Settings(model)), 6) == {"eos_token_id": [4, 5, 6]}
 
 
 @pytest.mark.parametrize(
