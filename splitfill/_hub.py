@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from splitfill.errors import StartupError
@@ -27,11 +27,12 @@ class Snapshot:
 
     def __init__(self, model: str, revision: str | None) -> None:
         self._model = model
+        self.find = cache(self._find)  # a mirror's 404 is not kept on disk
         if not (config := self._download("config.json", revision)):
             raise StartupError(f"Found no config.json for {model!r} on the Hugging Face hub. Check the name.")
         self.commit = config.parent.name  # the cache has a folder for each
 
-    def find(self, name: str) -> Path | None:
+    def _find(self, name: str) -> Path | None:
         """None if the hub says that there is no such file, or if there is no hub and the cache has none."""
         from huggingface_hub import try_to_load_from_cache
 
