@@ -29,7 +29,7 @@ NEEDED |= {"/tokenize": [["prompt"], ["messages"]]}
 def short(tiny, tmp_path_factory):
     """Requests that set no max_tokens end soon."""
     model = edited(tiny("llama"), tmp_path_factory.mktemp("short"), "generation_config.json", max_new_tokens=3)
-    with in_process(model) as handle:
+    with in_process(model, max_model_len=160) as handle:
         yield handle
 
 
@@ -90,4 +90,5 @@ def test_routes_without_a_schema_take_any_body(short):
     for route, methods in ok(short.http.get("/openapi.json"))["paths"].items():
         for method in (method for method, described in methods.items() if "requestBody" not in described):
             for body in (b"", b"{", b'{"a": 1}'):
-                assert short.http.request(method, route, content=body).status_code == 200
+                path = route.replace("{name}", short.model)
+                assert short.http.request(method, path, content=body).status_code == 200

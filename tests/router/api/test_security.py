@@ -15,7 +15,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from common.net import security
 from splitfill import AuthenticationError, Client, LocalCluster, Sampling, Settings, StartupError, UnavailableError
-from splitfill._internal.cluster_pb2_grpc import GroupStub, IntakeStub, WorkerStub
+from splitfill._internal.cluster_pb2_grpc import IntakeStub, WorkerStub
+from splitfill._internal.group_pb2_grpc import GroupStub
 from tests.support import oracle
 from tests.support.clusters import Handle, in_process
 from tests.support.replies import ok, refusal
@@ -63,7 +64,7 @@ def test_http_wants_the_key_on_every_route_but_the_probes(guarded, authorization
     paths = {*ok(guarded.http.get("/openapi.json"))["paths"], "/openapi.json", "/docs", "/nothing"}
     assert {"/v1/completions", "/generate", "/metrics", "/status", "/flush_cache"} < paths
     for path in paths:
-        if path in ("/health", "/ready", "/live"):
+        if path in ("/health", "/health_generate", "/ready", "/live"):
             ok(guarded.http.get(path, headers={"Authorization": authorization}))
         else:
             for method in ("GET", "POST"):
