@@ -53,6 +53,8 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # Whether the repetition penalty, like the other two, counts the output alone.
+    spares_prompt: bool = False
 
     def finish_reason(self, output_count: int, last_token: int) -> Literal["stop", "length"] | None:
         """A pure function of the log, so every holder of the log agrees on where it ends."""

@@ -26,6 +26,8 @@ class Query(NamedTuple):
     cache_salt: str = ""
     # Without max_tokens, it goes past the checkpoint's max_new_tokens.
     fills_context: bool = False
+    # Its repetition penalty counts the output alone.
+    spares_prompt: bool = False
 
 
 class Item(NamedTuple):

@@ -128,6 +128,8 @@ class _JobMaker:
         sampling = self._once(asked, partial(_sampling, asked, model))
         if model.denoises and asked.max_tokens != 0:
             _check_denoising(query, model)
+        if query.spares_prompt and sampling.repetition_penalty != 1:
+            sampling = replace(sampling, spares_prompt=True)
         # Each query draws a seed of its own.
         return replace(sampling, seed=random.getrandbits(63)) if repeated and asked.seed is None else sampling
 

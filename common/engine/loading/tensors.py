@@ -97,7 +97,8 @@ def _fp8_block(quantization: object) -> tuple[int, int] | None:
             return None
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             return rows, columns
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
     raise StartupError(
-        "The checkpoint is quantised, and not as fp8 with a weight_block_size, the only such format that is "
-        "supported. Use the unquantised checkpoint."
+        f"The checkpoint is quantised with quant_method {method!r}, but the only such format that is supported is fp8 "
+        "with a weight_block_size. Use the unquantised checkpoint."
     )

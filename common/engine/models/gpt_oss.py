@@ -16,7 +16,6 @@ from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
 from common.engine.models.llama import PreNormModel
-from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
 
@@ -43,12 +42,6 @@ class GptOss(PreNormModel):
         require_plain_decoder(hf)
         require("hidden_act", hf.hidden_act, "silu")
         require("experts_per_token", getattr(hf, "experts_per_token", None), hf.num_experts_per_tok)
-        quantization = getattr(hf, "quantization_config", None) or {}
-        if quantization.get("quant_method") == "mxfp4" and not settings.random_weights:
-            raise StartupError(
-                "The checkpoint holds its experts as mxfp4, which is not supported. Use a copy in bfloat16, such as "
-                "transformers saves after loading it with Mxfp4Config(dequantize=True)."
-            )
         attention = AttentionConfig(
             heads=hf.num_attention_heads,
             kv_heads=hf.num_key_value_heads,

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,24 +50,32 @@ def _column(backend: Backend, values: Sequence[float]) -> Tensor:
 
 def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> Tensor:
     """Logit bias and min_tokens, then the penalties."""
-    rows: list[int] = []
-    ids: list[int] = []
-    biases: list[float] = []
+    # Prompts may share one bias, of tens of thousands of ids. So rows are grouped by the identity of theirs.
+    biased: defaultdict[int, list[int]] = defaultdict(list)
+    banned: list[tuple[int, int]] = []
     penalised = []
     for row, draw in enumerate(draws):
-        setting, bias = draw.job.sampling, draw.job.sampling.logit_bias
-        if draw.positions.start - draw.job.prompt_length < setting.min_tokens:
-            bias = {**bias, **dict.fromkeys(setting.stop_ids, -math.inf)}
-        rows += [row] * len(bias)
-        ids += bias.keys()
-        biases += bias.values()
-        if setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty:
+        setting, outputs = draw.job.sampling, draw.positions.start - draw.job.prompt_length
+        if setting.logit_bias:
+            biased[id(setting.logit_bias)].append(row)
+        if outputs < setting.min_tokens:
+            banned += [(row, token) for token in setting.stop_ids]
+        has_penalty = setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty
+        if has_penalty and (outputs or not setting.spares_prompt):
             penalised.append(row)
-    if rows or penalised:
-        logits = logits.clone()
-    if rows:
-        row_index, id_index = backend.device.to_device(np.array([rows, ids]))
-        logits[row_index, id_index] += _column(backend, biases)[:, 0]
+    if biased or banned or penalised:
+        logits = logits.clone(memory_format=torch.contiguous_format)
+    if biased:
+        cells, values = [], []
+        for rows in biased.values():
+            bias = draws[rows[0]].job.sampling.logit_bias
+            cells.append(np.add.outer(np.array(rows) * logits.shape[1], np.fromiter(bias, np.int64)).ravel())
+            values.append(np.tile(np.fromiter(bias.values(), np.float32), len(rows)))
+        to_device = backend.device.to_device
+        logits.view(-1).index_add_(0, to_device(np.concatenate(cells)), to_device(np.concatenate(values)))
+    if banned:
+        row_index, id_index = backend.device.to_device(np.array(banned)).T
+        logits[row_index, id_index] -= math.inf
     if penalised:
         _penalise(backend, logits, penalised, draws, last_tokens)
     return logits
@@ -77,7 +86,8 @@ def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence
     cells: list[list[NDArray[Any]]] = []
     for row in rows:
         job, length = draws[row].job, draws[row].positions.start
-        seen = np.arange(0 if job.sampling.repetition_penalty != 1 else min(job.prompt_length, length - 1), length)
+        counts_prompt = job.sampling.repetition_penalty != 1 and not job.sampling.spares_prompt
+        seen = np.arange(0 if counts_prompt else min(job.prompt_length, length - 1), length)
         cells.append([np.full_like(seen, row), draws[row].tokens[seen], seen == length - 1, seen >= job.prompt_length])
     row_index, ids, is_last, is_output = backend.device.to_device(np.concatenate(cells, axis=1))
     settings = [draw.job.sampling for draw in draws]

@@ -135,6 +135,7 @@ class Sglang(Dialect[SglangRequest]):
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=option("cache_salt"),
             fills_context=True,
+            spares_prompt=True,
         )
 
     def _reply(self, results: Results, choice: int) -> dict[str, Any]:

@@ -192,3 +192,20 @@ def test_settings_for_transformers_alone_are_named_at_start(tiny, tmp_path, capl
     with caplog.at_level(logging.WARNING):
         assert defaults_of(tiny, tmp_path, **stated) == {"eos_token_id": [EOS]}
     assert "sets num_beams, bad_words_ids, which" in caplog.text
+
+
+def test_the_repetition_penalty_of_sglang_spares_the_prompt(cluster):
+    prompt = oracle.random_prompt(300, 0)  # it has most of the vocabulary
+
+    def greedy(first_counted):
+        tokens = list(prompt)
+        for _ in range(12):
+            logits, seen = oracle.logits(cluster.model, tokens)[-1], tokens[first_counted:]
+            logits[seen] = logits[seen].div(9).where(logits[seen] > 0, logits[seen] * 9)
+            tokens.append(int(logits.argmax()))
+        return tokens[len(prompt) :]
+
+    common = {"temperature": 0, "ignore_eos": True, "repetition_penalty": 9}
+    body = {"input_ids": prompt, "sampling_params": common | {"max_new_tokens": 12}}
+    assert ok(cluster.http.post("/generate", json=body))["output_ids"] == greedy(len(prompt)) != greedy(0)
+    assert completed(cluster, prompt=prompt, max_tokens=12, **common)["token_ids"] == greedy(0)
