@@ -27,6 +27,8 @@ class DecodePages:
         """`pools` are by window."""
         self._layout, self._pools, self._states = layout, pools, pools.get(RECURRENT)
         self._by_token = {window: pools[window] for window in layout.windows}
+        # By page of recurrent state: the tables that have it. Its references also count the steps in flight.
+        self._holders = Counter[int]()
         self._in_flight = {window: StepsInFlight(pool) for window, pool in pools.items()}
         self.page_tokens, self._pages_for = pools[WHOLE].page_tokens, pools[WHOLE].pages_for
 
@@ -64,6 +66,7 @@ class DecodePages:
 
     def reserve(self, length: int) -> PageTables:
         tables = {RECURRENT: tuple(self._states.allocate(1))} if self._states else {}
+        self._holders.update(tables.get(RECURRENT, ()))
         for window, pool in self._by_token.items():
             gone = self._gone(window, length)
             tables[window] = (*[GONE] * gone, *pool.allocate(self._pages_for(length) - gone))
@@ -72,10 +75,12 @@ class DecodePages:
     def fork(self, tables: PageTables, copy_last: bool) -> PageTables:
         for window, pages in tables.by_window.items():
             self._pools[window].share(_held(pages))
+        self._holders.update(tables.by_window.get(RECURRENT, ()))
         return PageTables(tables.by_window, copy_last)
 
     def release(self, tables: PageTables, at_once: bool = False) -> None:
         """Unless `at_once`, when the steps in flight are over."""
+        self._holders.subtract(tables.by_window.get(RECURRENT, ()))
         for window, pages in tables.by_window.items():
             (self._pools[window].release if at_once else self._in_flight[window].release_later)(_held(pages))
 
@@ -90,8 +95,8 @@ class DecodePages:
     def can_extend(self, wanted: Sequence[tuple[PageTables, int]]) -> bool:
         """Whether all these can grow to their lengths."""
         if states := self._states:  # the last holder of a shared state needs no copy
-            holders = Counter(tables.by_window[RECURRENT][0] for tables, _ in wanted)
-            if sum(min(count, states.references(page) - 1) for page, count in holders.items()) > states.free:
+            writers = Counter(tables.by_window[RECURRENT][0] for tables, _ in wanted)
+            if sum(min(count, self._holders[page] - 1) for page, count in writers.items()) > states.free:
                 return False
         new = sum(self._new_pages(tables, length) for tables, length in wanted)
         borrowers = [tables for tables, _ in wanted if tables.borrows_last]
@@ -117,10 +122,11 @@ class DecodePages:
 
     def _own_state(self, tables: PageTables) -> list[PageCopy]:
         """A step overwrites a state, so choices cannot go on sharing one."""
-        if not self._states or self._states.references(shared := tables.by_window[RECURRENT][0]) == 1:
+        if not self._states or self._holders[shared := tables.by_window[RECURRENT][0]] == 1:
             return []
         (own,) = self._states.allocate(1)
-        self._states.release([shared])  # its other holders keep it until the copy is made
+        self._holders.update({shared: -1, own: 1})
+        self._in_flight[RECURRENT].release_later([shared])
         tables.by_window = {**tables.by_window, RECURRENT: (own,)}
         return [PageCopy(shared, own, RECURRENT)]
 

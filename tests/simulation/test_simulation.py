@@ -25,5 +25,9 @@ def test_an_outbox_that_wakes_nobody_shows_as_a_stuck_cluster(monkeypatch):
             simulate(seed)
 
 
+def test_a_shared_state_outlives_its_last_copy():
+    assert simulate(1897)["finished"]
+
+
 def test_a_seed_replays():
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
