@@ -40,6 +40,8 @@ _MODEL_FLAGS = [
     for flag in fields(Settings)
     if flag.name in ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
 ]
+# `verify` keeps its cluster to itself: on free ports of loopback.
+_API_FLAGS = ("host", "port", "grpc_port", "http", "api_key", "tls_cert", "tls_key")
 _VARIABLES = "Each flag can also be a variable: --drain-timeout is SPLITFILL_DRAIN_TIMEOUT."
 
 
@@ -123,6 +125,21 @@ def serve(model: _ModelArgument, **flags: Any) -> None:
             threading.Event().wait()
     except KeyboardInterrupt:
         pass
+
+
+@app.command(cls=_RayAddressIsOptional, epilog=_VARIABLES)
+@_takes_settings([flag for flag in flags_of("serve") if flag.name not in _API_FLAGS])
+def verify(
+    model: _ModelArgument,
+    tokens: Annotated[int, Option(min=2, help="Length of the prompt. Go past the model's window, if any.")] = 600,
+    **flags: Any,
+) -> None:
+    """Start a cluster as `serve` would, and compare it with transformers. It fails if they really differ."""
+    from splitfill._cli.verify import run
+
+    with _plain_errors():
+        passed = run(_launcher(model, port=0, grpc_port=0, **flags), tokens)
+    raise typer.Exit(0 if passed else 1)
 
 
 def _add_role(role: str, summary: str) -> None:

@@ -86,6 +86,9 @@ class Settings:
     stall_timeout: float = _flag(60.0, "Seconds that a client may stall in sending or reading.", min=0.01, max=86400)
     idle_timeout: float = _flag(75.0, "Seconds until a connection without a request is closed.", min=0.01, max=86400)
     allowed_origins: str = _flag("", "Web pages that may call the HTTP API: SCHEME://HOST[:PORT], with commas, or *.")
+    model_impl: Literal["auto", "transformers"] = _flag(
+        "auto", "Whose layers run the model. auto is Splitfill's own where it has the family, else transformers'."
+    )
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -159,7 +162,7 @@ _TAKEN_ONLY_BY = {
     ("prefill",): "cp chunk_tokens rank leader",
     ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "
-    "same_bits",
+    "same_bits model_impl",
 }
 
 

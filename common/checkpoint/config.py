@@ -8,6 +8,8 @@ from splitfill.settings import Settings
 
 # Keys that say nothing about the model's arithmetic.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype"}
+# The longest context of a model whose config names none, unless --max-model-len does.
+_DEFAULT_MODEL_LEN = 2048
 
 
 def without_incidentals(saved: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +46,8 @@ def positive(name: str, config: Any, key: str) -> int:
 
 
 def max_model_len(config: Any, settings: Settings) -> int:
+    if getattr(config, "max_position_embeddings", None) is None:
+        return settings.max_model_len or _DEFAULT_MODEL_LEN
     limit = positive(settings.model, config, "max_position_embeddings")
     rope = getattr(config, "rope_parameters", None) or {}
     rope = rope.get("full_attention") or rope
@@ -52,6 +56,11 @@ def max_model_len(config: Any, settings: Settings) -> int:
         limit = max(limit, int(trained_len * (rope.get("factor") or 1)))
     elif rope.get("rope_type") == "longrope":  # past this length it changes the angles of positions already computed
         limit = trained_len
+    # Llama 4. Within its first chunk attention is plainly causal, and below its floor the temperature is 1.
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        limit = min(limit, getattr(config, "attention_chunk_size", None) or limit)
+    if getattr(config, "attn_temperature_tuning", False):
+        limit = min(limit, config.floor_scale - 1)
     if (asked := settings.max_model_len) and asked > limit:
         raise StartupError(f"--max-model-len is {asked}, but {settings.model} takes at most {limit}. Lower it.")
     return asked or limit

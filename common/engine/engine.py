@@ -26,9 +26,9 @@ class Engine:
         self.backend, self.device, self.model, self.pool = backend, backend.device, model, pool
         # Grows with every layer and head tile that runs.
         self.progress = 0
-        has_graphs = graph_tokens and backend.device.graph_rows
+        has_graphs = graph_tokens and backend.device.graph_rows and model.capturable
         self._graphs = Graphs(model, pool, backend, graph_tokens, self.advance) if has_graphs else None
-        self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head)
+        self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head, model.head_bias)
 
     def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor, peers: Collectives | None = None) -> Tensor:
         """Runs this rank's rows, stores their KV, and returns their final hidden states.
@@ -49,6 +49,7 @@ class Engine:
             "dtype": self.backend.ops.dtype,
             "kv_layout": layout,
             "same_bits": settings.same_bits,
+            "model_impl": settings.model_impl,
         }
         fingerprint = checkpoint.fingerprint() | {name: str(value) for name, value in own.items()}
         return Identity(fingerprint, pages, page_tokens, self.model.prefill_tokens, layout.token_bytes, (os.getpid(),))

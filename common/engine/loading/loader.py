@@ -1,5 +1,6 @@
 """Builds a checkpoint's model on `meta`, checks every tensor against it, and only then gives it memory and weights."""
 
+import logging
 from collections import defaultdict
 from dataclasses import replace
 
@@ -8,21 +9,28 @@ import torch
 from common.checkpoint import Checkpoint
 from common.engine.backends.backend import Backend
 from common.engine.loading.family import family_of
-from common.engine.loading.sources import HEAD, unwrapped
 from common.engine.loading.tensors import TensorFiles, random_tensor
 from common.engine.models.base import Model
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 
 def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> Model:
+    model = _with_weights(checkpoint, backend, settings)
+    if uneven := model.examine(backend):
+        cause = f"transformers' layers use torch's {', '.join(uneven)}, whose rounding depends on the batch"
+        if settings.same_bits:
+            raise StartupError(f"--same-bits cannot be kept for {checkpoint.name}: {cause}. Leave it out.")
+        logger.warning("%s does not give the same bits in every batch: %s.", checkpoint.name, cause)
+    return model
+
+
+def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> Model:
     family = family_of(checkpoint, settings)
     model = family(backend.ops, family.read_config(checkpoint.config, settings))
-    if (limit := backend.limits.largest_head_dim) and model.largest_head_dim > limit:
-        raise StartupError(
-            f"{checkpoint.name} has attention heads of size {model.largest_head_dim}, but the GPU's kernels take at "
-            f"most {limit}. Use --device cpu."
-        )
+    model.check_head_dim(backend)
     if settings.same_bits and backend.device.is_card and model.has_wide_products:
         raise StartupError(
             f"--same-bits cannot be kept for {checkpoint.name} on a GPU: it has float32 products, such as those that "
@@ -33,7 +41,7 @@ def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> 
             return _draw_weights(model, backend.device.torch)
         with checkpoint.files.unchanged():
             files = TensorFiles(checkpoint.files.weights, checkpoint.quantization, backend.device.torch)
-            if model.config.tied and _has_own_head(files, model.embedding_name):  # as in transformers, the file wins
+            if model.config.tied and _has_own_head(files, model):  # as in transformers, the file wins
                 model = family(backend.ops, replace(model.config, tied=False))
             model.version = checkpoint.files.weight_version()
             return _read_weights(model, files, backend.device.torch)
@@ -63,6 +71,11 @@ def _read_weights(model: Model, files: TensorFiles, device: torch.device) -> Mod
     return model
 
 
-def _has_own_head(files: TensorFiles, embedding: str) -> bool:
-    names = {unwrapped(name): name for name, _ in files.headers()}
-    return {HEAD, embedding} <= names.keys() and not torch.equal(files.read(names[HEAD]), files.read(names[embedding]))
+def _has_own_head(files: TensorFiles, model: Model) -> bool:
+    """Whether the checkpoint has two tensors for the tied embedding, and they differ."""
+    names = [
+        name
+        for name, header in files.headers()
+        if any(source.name == model.embedding_name for source, _ in model.sources.match(name, header))
+    ]
+    return len(names) > 1 and not torch.equal(files.read(names[0]), files.read(names[1]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cache.state import LayerState
-from common.engine.backends.backend import Operators
+from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
 from common.engine.layers.linear import MatrixModule
@@ -36,6 +36,8 @@ class Model(Module):
     embedding_name = "embed_tokens.weight"
     # The tokens that prefill yields for each choice.
     prefill_tokens = 1
+    # Whether a forward pass may be captured as a graph.
+    capturable = True
 
     def __init__(self, ops: Operators, config: ModelConfig) -> None:
         super().__init__()
@@ -66,6 +68,17 @@ class Model(Module):
         for source, part in matches:
             source.write(part)
 
+    def check_head_dim(self, backend: Backend) -> None:
+        if (limit := backend.limits.largest_head_dim) and self.largest_head_dim > limit:
+            raise StartupError(
+                f"The model has attention heads of size {self.largest_head_dim}, but the GPU's kernels take at "
+                f"most {limit}. Use --device cpu."
+            )
+
+    def examine(self, backend: Backend) -> list[str]:
+        """Runs once it has weights, and may refuse them. Names the operators in it that lack the same bits."""
+        return []
+
     @cached_property
     def sources(self) -> Sources:
         return Sources(self, self.embedding_name)
@@ -75,6 +88,11 @@ class Model(Module):
         head = self.lm_head or self.get_submodule(self.embedding_name.removesuffix(".weight"))
         assert isinstance(head, MatrixModule)
         return head.matrix
+
+    @property
+    def head_bias(self) -> Tensor | None:
+        """A model that has one has no `logit_cap`."""
+        return None
 
     @property
     def layer_states(self) -> list[LayerState]:

@@ -57,7 +57,15 @@ class Head:
     The rest is for what kernels and the allocator take beside that.
     """
 
-    def __init__(self, backend: Backend, matrix: Matrix, cap: float, advance: Callable[[], None], fused: bool) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        matrix: Matrix,
+        cap: float,
+        advance: Callable[[], None],
+        fused: bool,
+        bias: Tensor | None = None,
+    ) -> None:
         """If `fused`, a request for own logprobs alone may take a faster path, which rounds differently."""
         self._backend, self._device, self._matrix, self._cap, self._advance = (
             backend,
@@ -66,7 +74,8 @@ class Head:
             cap,
             advance,
         )
-        self._fused = backend.ops.gemm.fused_head(matrix, cap) if fused else None
+        self._bias = bias
+        self._fused = backend.ops.gemm.fused_head(matrix, cap) if fused and bias is None else None
         self.vocab_size, self.scratch_bytes = matrix.outputs, backend.limits.head_bytes // 6
         self.tile_rows = max(1, backend.limits.head_bytes * 2 // 3 // (4 * self.vocab_size))
         # A fresh tile each time would leave holes in the allocator that outgrow the budget.
@@ -75,7 +84,8 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """Of at most `tile_rows` rows. The next call overwrites them."""
         self._advance()
-        return self._backend.ops.gemm.logits(hidden, self._matrix, self._cap, self._tile[: len(hidden)])
+        logits = self._backend.ops.gemm.logits(hidden, self._matrix, self._cap, self._tile[: len(hidden)])
+        return logits if self._bias is None else logits.add_(self._bias)
 
     def launch(self, hidden: Tensor, input_tokens: Tensor, readouts: Sequence[Readout]) -> HeadOutput:
         """`input_tokens` are the tokens that the rows of `hidden` were computed from."""

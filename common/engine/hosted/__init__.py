@@ -1,0 +1,1 @@
+"""Families without an implementation of ours: transformers' layers, on our attention, products and head."""
