@@ -1,6 +1,6 @@
 """config.json, as transformers reads it: with its defaults, and with older keys under their present names."""
 
-import copy
+import json
 from typing import Any
 
 from splitfill.errors import StartupError
@@ -16,6 +16,11 @@ def without_incidentals(saved: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if key not in _INCIDENTAL}
 
 
+def _floats(saved: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(saved["__float__"]) if saved.keys() == {"__float__"} else saved
+
+
 def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
     """transformers' config of the whole checkpoint, and that of its language model."""
     from transformers import CONFIG_MAPPING  # late, so that the router can keep it from importing torch
@@ -27,7 +32,7 @@ def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
             "Splitfill does not implement. docs/models.md lists the families."
         )
     try:
-        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(without_incidentals(saved)))
+        whole = CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(without_incidentals(saved)), object_hook=_floats))
     except Exception as error:  # its checks raise errors of many kinds
         raise StartupError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
     text = whole.get_text_config()

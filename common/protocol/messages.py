@@ -12,7 +12,7 @@ FRAME_BYTES = (1 << 20) - 4096
 # The most that a message's numbers and framing take on the wire, beside its text and arrays.
 _HEADER_BYTES = 64
 # The part of a fingerprint that only a worker can know.
-WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits")
+WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits", "model_impl")
 
 
 class ProtocolError(Exception):

@@ -7,11 +7,15 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
+import transformers
 
 from common.cache.pages import Shard
 from common.checkpoint import Checkpoint
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
+from common.engine.hosted.decoder import build
+from common.engine.hosted.errors import UnsupportedError
+from common.engine.models import FAMILIES
 from common.engine.pool import KvPool
 from splitfill import Settings
 from splitfill.errors import StartupError
@@ -33,7 +37,7 @@ def check(model_type, model_impl="auto", **changes):
         try:
             model = tiny.write(folder, model_type, **changes)
         except Exception as error:
-            return Result(NOT_BUILT, " ".join(repr(error).split())[:200])
+            return _without_weights(model_type) or Result(NOT_BUILT, " ".join(repr(error).split())[:200])
         try:
             engine = prefill_parts(model, model_impl=model_impl, kv_tokens=256).engine
         except StartupError as error:
@@ -43,6 +47,15 @@ def check(model_type, model_impl="auto", **changes):
             return _compare(engine, tokens, _reference(model, model_type, tokens).log_softmax(1))
         except Exception as error:
             return Result(WRONG, repr(error))
+
+
+def _without_weights(model_type):
+    """Many refusals need only the family's default config."""
+    try:
+        build(transformers.AutoConfig.for_model(model_type).get_text_config(), torch.float32, tied=False)
+    except Exception as error:
+        return Result(REFUSED, str(error)) if isinstance(error, UnsupportedError) and model_type not in FAMILIES else None
+    return None
 
 
 @torch.no_grad()

@@ -45,6 +45,21 @@ _SMALL = (
 # What a family needs beside that.
 _OWN = {
     "granitemoehybrid": {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 19},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 4},
 }
 
 
@@ -77,6 +92,9 @@ def write(folder, model_type, **changes):
         if tensor.is_floating_point():
             noise = 0.15 * torch.randn_like(tensor)
             tensor.data.copy_(noise) if tensor.ndim > 1 else tensor.data.add_(noise)
+    for module in model.modules():  # as after training. transformers zeroes this row when it loads some families
+        if getattr(module, "padding_idx", None) is not None and isinstance(module, torch.nn.Embedding):
+            module.weight.data[module.padding_idx] = 0
     model.save_pretrained(folder)
     checkpoints.write_tokenizer(folder, checkpoints.byte_level_tokenizer())
     return str(folder)

@@ -19,11 +19,13 @@ _KNOWN = {"scaling", "softcap", "sliding_window", "dropout", "is_causal", "posit
 _MEANINGS = {"s_aux": "sinks", "sinks": "sinks", "indices": "selected keys", "position_bias": "a bias by position"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MaskRule:
     """Stands where a mask would. `sees(batch, head, query, key)` is true where a query sees a key."""
 
     sees: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    # The padding mask that the model was given.
+    padding: object
 
 
 class Call(NamedTuple):
@@ -32,22 +34,24 @@ class Call(NamedTuple):
     queries: Tensor
     keys: Tensor
     values: Tensor
-    mask: object
+    mask: MaskRule
     options: Mapping[str, Any]
 
 
 Attend = Callable[[Call], Tensor]
 
 
-def mask_function(*, mask_function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor], **_: object) -> MaskRule:
-    return MaskRule(mask_function)
+def mask_function(**given: Any) -> MaskRule:
+    return MaskRule(given["mask_function"], given.get("attention_mask"))
 
 
 def attention_function(
     module: object, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers hands the model's keyword arguments down to here, `splitfill_attend` among them."""
-    if (attend := options.pop("splitfill_attend", None)) is None:
+    """`splitfill_attend` comes down among the model's arguments or, if the layers drop those, on its padding mask."""
+    if not isinstance(attention_mask, MaskRule):
+        raise UnsupportedError("its attention is not causal, or has a mask of its own making")
+    if not (attend := options.pop("splitfill_attend", getattr(attention_mask.padding, "splitfill_attend", None))):
         raise UnsupportedError("its layers do not hand their arguments on to attention")
     return attend(Call(query, key, value, attention_mask, options)), None
 
@@ -96,8 +100,6 @@ class Survey:
 
     def _window(self, call: Call) -> int:
         """The mask decides, since many layers never name their window."""
-        if not isinstance(call.mask, MaskRule):
-            raise UnsupportedError("its attention is not causal, or has a mask of its own making")
         if call.mask not in self._windows:
             self._windows[call.mask] = _window_of(call.mask, self._longest)
         window, named = self._windows[call.mask], call.options.get("sliding_window")

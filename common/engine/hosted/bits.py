@@ -19,14 +19,14 @@ _REPLACED: dict[object, Activation] = {
 }
 # These only move or compare values, or round once.
 _EXACT = """
-    _to_copy to type_as clone contiguous copy reshape _unsafe_view cat stack pad constant_pad_nd repeat repeat_interleave
+    _to_copy to type_as clone contiguous copy reshape _unsafe_view cat concat stack pad constant_pad_nd repeat repeat_interleave
     index index_select index_copy index_put gather scatter masked_fill where one_hot fill zero
     empty empty_like new_empty zeros zeros_like new_zeros ones ones_like new_ones full full_like arange
     max min amax maximum minimum clamp clamp_min clamp_max clip relu topk sort argsort eq ne lt le gt ge
     add sub rsub mul div neg abs floor square sqrt rsqrt reciprocal dropout
 """
 # These have one formula for every element.
-UNIFORM = "cos sin exp log log1p tanh erf"
+UNIFORM = "cos sin exp expm1 log log1p tanh erf"
 # These work through one row at a time, if its elements are neighbours.
 _BY_ROW = "sum mean softmax _softmax layer_norm native_layer_norm rms_norm"
 

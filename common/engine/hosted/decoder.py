@@ -36,10 +36,12 @@ def build(hf: Any, dtype: torch.dtype, tied: bool) -> Any:
         raise UnsupportedError("it attends to an encoder")
     if hf.model_type == "mistral" and getattr(hf, "layer_types", None):
         raise UnsupportedError("its layer_types belong to the model_type 'ministral'")
-    hf = copy.deepcopy(hf)
+    family, hf = MODEL_FOR_CAUSAL_LM_MAPPING[type(hf)], copy.deepcopy(hf)
+    if not family._can_set_attn_implementation():
+        raise UnsupportedError("it has attention code of its own")
     hf.tie_word_embeddings = tied
     with torch.device("meta"):
-        return MODEL_FOR_CAUSAL_LM_MAPPING[type(hf)]._from_config(hf, dtype=dtype, attn_implementation="eager").eval()
+        return family._from_config(hf, dtype=dtype, attn_implementation="eager").eval()
 
 
 class Decoder:
@@ -65,9 +67,10 @@ class Decoder:
     def rows(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The head's input. Each row is a sequence of its own in the batch, so rows can only meet in `attend`."""
         ids = tokens[:, None]
+        unpadded = torch.ones_like(ids, dtype=torch.bool)
+        vars(unpadded)["splitfill_attend"] = attend
+        inputs = {"input_ids": ids, "position_ids": positions[:, None], "attention_mask": unpadded}
         try:
-            # Without a mask, transformers would wait for the device to look for packed sequences.
-            inputs = {"input_ids": ids, "position_ids": positions[:, None], "attention_mask": torch.ones_like(ids)}
             self.model(**inputs, use_cache=False, splitfill_attend=attend)
         except _AtHead as reached:
             hidden: Tensor = reached.args[0]

@@ -14,7 +14,7 @@ from common.checkpoint.config import max_model_len
 from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.hosted import probe
-from common.engine.hosted.attention import StepAttention, Survey
+from common.engine.hosted.attention import MaskRule, StepAttention, Survey
 from common.engine.hosted.bits import OurActivations
 from common.engine.hosted.decoder import Decoder, build
 from common.engine.hosted.errors import UnsupportedError
@@ -140,6 +140,8 @@ def refusing(model_type: str) -> Iterator[None]:
         raise
     except Exception as error:  # transformers' code fails in many ways on what it does not expect
         reason = str(error) if isinstance(error, UnsupportedError) else f"they fail with {error!r}"
+        if MaskRule.__name__ in reason:
+            reason = "it computes with the attention mask itself"
         raise StartupError(
             f"This {model_type!r} model cannot be served through transformers' layers, since {reason}. "
             "docs/models.md lists the families that can."

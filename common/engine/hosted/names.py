@@ -31,12 +31,12 @@ class ConvertedSources(Sources):
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self._shapes = blueprint.state_dict()
         computed = [re.escape(unwrapped(name)) + "$" for name, _ in blueprint.named_buffers()]
-        self._unused = re.compile("|".join([_MASKS, *computed, *(blueprint._keys_to_ignore_on_load_unexpected or ())]))
+        self._ignored = re.compile("|".join([_MASKS, *computed, *(blueprint._keys_to_ignore_on_load_unexpected or ())]))
 
     def match(self, name: str, tensor: Tensor) -> list[tuple[Source, Tensor]]:
         matches = []
         for own, values in self._convert(name, tensor):
-            if self._has(own) or not self._unused.search(own):
+            if self._has(own) or not self._ignored.search(own):
                 for part in self._unstack(own, values):
                     matches += super().match(*part)
         return matches

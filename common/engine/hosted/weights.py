@@ -1,6 +1,7 @@
 """We hold the weights of transformers' modules. They get back their small tensors, and a stand-in for each matrix."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,12 +50,27 @@ class StandIn(Tensor):
             return _linear(args[1], args[2], args[0])
         if func is F.embedding and kwargs["max_norm"] is None:
             return _embed(*args)
+        if func in (Tensor.t, vars(torch._C.TensorBase)["T"].__get__):
+            return _Transposed(args[0])
         if func.__name__ in _CASTS and isinstance(args[0], cls):
             return args[0]
         if func.__name__ in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         raise UnsupportedError(f"it applies {func.__name__} to a weight matrix")
+
+
+@dataclass
+class _Transposed:
+    """For a product that is written `x @ weight.T`."""
+
+    weight: StandIn
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Tensor:
+        if func.__name__ not in ("matmul", "__matmul__", "mm"):
+            raise UnsupportedError(f"it applies {func.__name__} to a weight matrix")
+        return _linear(args[0].to((kwargs or {}).get("out_dtype", args[0].dtype)), args[1].weight)
 
 
 def _linear(x: Tensor, weight: StandIn, bias: Tensor | None = None) -> Tensor:
@@ -76,9 +92,8 @@ class HeldMatrix(MatrixModule):
     def __init__(self, ops: Operators, places: Sequence[Place], like: Tensor) -> None:
         owner = places[0].module
         self.transposed = isinstance(owner, Conv1D) or (like.ndim == 3 and bool(owner.is_transposed))
-        # All else is a router of experts, where a rounding error swaps a whole expert.
-        plain = like.ndim == 3 or type(owner) in (nn.Linear, Conv1D) or isinstance(owner, nn.Embedding)
-        super().__init__(ops, *(like.mT if self.transposed else like).shape, wide=not plain)
+        routes = type(owner).__name__.endswith(("Router", "Gate"))  # a rounding error there swaps a whole expert
+        super().__init__(ops, *(like.mT if self.transposed else like).shape, wide=routes and like.ndim == 2)
         self.places, self.name, self._ops, self._given_shape = places, unwrapped(places[0].name), ops, like.shape
         self.parts = _STACKS[places[0].attribute] if like.ndim == 3 else 0
 

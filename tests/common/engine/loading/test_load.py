@@ -150,7 +150,7 @@ def test_weights_as_trainers_save_them(tiny, tmp_path, change):
 @pytest.mark.parametrize(
     ("family", "config", "flags", "complaint"),
     [
-        ("llama", {"model_type": "bert"}, {}, "'bert' model.*does not implement.*llama"),
+        ("llama", {"model_type": "t5"}, {}, "'t5' model, which transformers does not have as a causal"),
         ("llama", {"model_type": "home-made"}, {}, "'home-made', which transformers does not know"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
         ("llama", {"quantization_config": {"bits": 4}}, {}, "quantised"),
