@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from common.engine.backends.reference.rowwise import Activation, RowwiseOps
+from common.engine.hosted.fusing import activate
 
 # torch computes these by one formula in whole vectors, and by another in what is left at the end.
 _REPLACED: dict[object, Activation] = {
@@ -34,12 +35,15 @@ _BY_ROW = "sum mean softmax _softmax layer_norm native_layer_norm rms_norm"
 class OurActivations(TorchFunctionMode):
     def __init__(self, rowwise: RowwiseOps) -> None:
         self._rowwise = rowwise
+        # Whether it has replaced anything. If not, a model is faster without it.
+        self.needed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func not in _REPLACED or args[0].dtype != torch.float32 or (kwargs and kwargs.get("inplace")):
             return func(*args, **kwargs or {})
-        x, function = args[0], "gelu_tanh" if kwargs and kwargs.get("approximate") == "tanh" else _REPLACED[func]
-        return self._rowwise.activate(x.reshape(-1, *x.shape[-1:] or [1]), function).view(x.shape)
+        self.needed = True
+        function = "gelu_tanh" if kwargs and kwargs.get("approximate") == "tanh" else _REPLACED[func]
+        return activate(self._rowwise, function, args[0])
 
 
 def keeps_bits(operator: str, args: Sequence[Any], result: Tensor) -> bool:

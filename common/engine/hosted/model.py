@@ -18,6 +18,7 @@ from common.engine.hosted.attention import MaskRule, StepAttention, Survey
 from common.engine.hosted.bits import OurActivations
 from common.engine.hosted.decoder import Decoder, build
 from common.engine.hosted.errors import UnsupportedError
+from common.engine.hosted.fusing import fuse
 from common.engine.hosted.names import ConvertedSources
 from common.engine.hosted.weights import HeldMatrix, hold_weights
 from common.engine.loading.sources import Sources
@@ -55,7 +56,7 @@ class Hosted(Model):
         ).name
         self.config = replace(config, hidden_size=decoder.head.in_features)
         self._states: list[LayerState] = []
-        self._logit_scale, self._widest_row = 1.0, 0
+        self._logit_scale, self._widest_row, self._replaces = 1.0, 0, False
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> HostedConfig:
@@ -81,7 +82,10 @@ class Hosted(Model):
     def _probe(self, backend: Backend) -> list[str]:
         decoder, longest, device = self._decoder, self.config.max_model_len, backend.device.torch
         zeros, survey = torch.zeros(2, dtype=torch.int64, device=device), Survey(self._ops, longest)
-        decoder.rows(zeros, zeros, survey)
+        fuse(decoder.model, self._ops.rowwise, device)
+        with (activations := OurActivations(self._ops.rowwise)):
+            decoder.rows(zeros, zeros, survey)
+        self._replaces = activations.needed and not backend.device.is_card
         if not survey.states:
             raise UnsupportedError("it has no attention, or one that transformers does not let us replace")
         self._states = survey.states
@@ -100,7 +104,7 @@ class Hosted(Model):
             for layer in range(len(self._states)):
                 step.context(layer)
             return tokens.new_empty(0, self.config.hidden_size, dtype=self._ops.dtype)
-        with nullcontext() if tokens.is_cuda else OurActivations(self._ops.rowwise):
+        with OurActivations(self._ops.rowwise) if self._replaces else nullcontext():
             hidden = self._decoder.rows(tokens, step.positions, StepAttention(step))
         return (hidden if self._logit_scale == 1 else hidden * self._logit_scale).to(self._ops.dtype).contiguous()
 
