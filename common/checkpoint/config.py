@@ -32,7 +32,9 @@ def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
             "Splitfill does not implement. docs/models.md lists the families."
         )
     try:
-        whole = CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(without_incidentals(saved)), object_hook=_floats))
+        whole = CONFIG_MAPPING[model_type].from_dict(
+            json.loads(json.dumps(without_incidentals(saved)), object_hook=_floats)
+        )
     except Exception as error:  # its checks raise errors of many kinds
         raise StartupError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
     text = whole.get_text_config()

@@ -24,7 +24,15 @@ _PASSAGE = (
     "In March 1912 the lamp failed twice, so she carried oil up 140 steps and turned the lens by hand until dawn.\n\n"
     "def mean(values):\n    return sum(values) / len(values)\n\nQuestion: what is 12 times 12? Answer: 144."
 )
-_TEXTS = [_PASSAGE, "Hello", " two  spaces,\ta tab ", "a\n\n1", "12345.678", "naïve café, 東京, Привет 🙂", "don't\r\nI'LL"]
+_TEXTS = [
+    _PASSAGE,
+    "Hello",
+    " two  spaces,\ta tab ",
+    "a\n\n1",
+    "12345.678",
+    "naïve café, 東京, Привет 🙂",
+    "don't\r\nI'LL",
+]
 _MESSAGES = [
     {"role": "user", "content": "Name a colour."},
     {"role": "assistant", "content": "Blue."},
@@ -74,7 +82,8 @@ def _observe(client: Client, url: str, settings: Settings, prompt_tokens: int) -
     longest = min(model.max_model_len, settings.kv_tokens or model.max_model_len)
     new_tokens = min(_NEW_TOKENS, longest // 2) if settings.decode else 1
     length = min(prompt_tokens, longest - new_tokens)
-    texts, chat = None, None
+    texts: list[list[int]] | None = None
+    chat: list[list[int]] | str | None = None
     if model.has_tokenizer:
         texts = [_tokenize(url, prompt=text) for text in _TEXTS]
         try:

@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from splitfill import Sampling, ScoreOptions
-from tests.gpu.backends import NARROW, needs_card_or_interpreter, serving
+from common.cache.state import StateLayout
+from common.checkpoint import Checkpoint
+from common.engine.batch import SequenceRows
+from common.engine.engine import Engine
+from common.engine.loading.loader import load_model
+from common.engine.pool import KvPool
+from splitfill import Sampling, ScoreOptions, Settings
+from tests.gpu.backends import NARROW, needs_card_or_interpreter, open_triton, serving
 from tests.support import denoising, oracle
 from tests.support.bits import bits_of
 from tests.support.checkpoints import edited
+from tests.sweep import tiny as any_tiny
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 EVERYTHING = ScoreOptions(top_k=2, rank=True, entropy=True, named_ids=[7, 3])
@@ -27,6 +34,18 @@ def test_scores_and_decoding_match_transformers(tiny, family, length):
         generation = cluster.client.generate(prompt, sampling, prompt_scores=ScoreOptions(), output_scores=EVERYTHING)
     assert [len(choice.token_ids) for choice in generation.choices] == [3, 3, 3]
     oracle.assert_generation_matches(generation, tiny(family))
+
+
+@torch.inference_mode()
+def test_a_family_on_the_layers_of_transformers(tmp_path):
+    """Without a cluster, whose stand-in for cuBLAS would also take the place of transformers' products."""
+    settings, backend = Settings(any_tiny.write(tmp_path, "mixtral", num_hidden_layers=1)), open_triton(torch.float32)
+    model, prompt = load_model(Checkpoint(settings), backend, settings), oracle.random_prompt(22, 0)
+    layout, device = StateLayout(model.layer_states), backend.device.torch
+    engine = Engine(backend, model, KvPool(layout, dict.fromkeys(layout.windows, 1), backend.limits.page_slots, device))
+    hidden = engine.forward([SequenceRows(range(22), 22, [0])], torch.tensor(prompt, device=device))
+    expected = oracle.logits(settings.model, prompt)
+    torch.testing.assert_close(engine.head.logits(hidden).cpu(), expected, atol=oracle.TOLERANCE, rtol=0)
 
 
 def test_a_denoised_block_matches_transformers(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """One family against transformers: whole, in chunks, on three ranks, and token by token."""
 
+import itertools
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,9 @@ def _without_weights(model_type):
     try:
         build(transformers.AutoConfig.for_model(model_type).get_text_config(), torch.float32, tied=False)
     except Exception as error:
-        return Result(REFUSED, str(error)) if isinstance(error, UnsupportedError) and model_type not in FAMILIES else None
+        return (
+            Result(REFUSED, str(error)) if isinstance(error, UnsupportedError) and model_type not in FAMILIES else None
+        )
     return None
 
 
@@ -90,7 +93,7 @@ def _run(engine, tokens, bounds, peers=None):
     """The logits of this rank's rows, from one step between each two bounds."""
     poison(engine.pool)
     shard, logits = peers.shard if peers else Shard(), []
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in itertools.pairwise(bounds):
         own = shard.own(start, stop)
         hidden = engine.forward([SequenceRows(own, stop, range(16), start)], tokens[list(own)], peers)
         logits += [engine.head.logits(hidden).clone()] if own else []

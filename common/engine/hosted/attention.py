@@ -29,7 +29,7 @@ class MaskRule:
 
 
 class Call(NamedTuple):
-    """Every row is a sequence of one token to transformers, so its tensors are [rows, heads, 1, dim]."""
+    """Its tensors are [batch, heads, length, dim]. A step's rows are the batch, and the length is 1."""
 
     queries: Tensor
     keys: Tensor
@@ -66,16 +66,18 @@ class StepAttention:
         self._layer += 1
         stored, slots = self._step.stored(self._layer)
         kv = stored["kv"]
-        queries, keys, values = (_widened(each[:, :, 0].to(kv.dtype), kv.shape[-1]) for each in call[:3])
+        queries, keys, values = (_as_stored(each, kv) for each in call[:3])
         kv[:, 0].index_copy_(0, slots, keys)
         kv[:, 1].index_copy_(0, slots, values)
         scale, cap = call.options.get("scaling") or call.queries.shape[-1] ** -0.5, call.options.get("softcap") or 0.0
         mixed = self._step.attend(self._layer, queries.contiguous(), scale, cap)
-        return mixed.view(len(slots), 1, -1, kv.shape[-1])[..., : call.values.shape[-1]].contiguous()
+        batch, heads, length, _ = call.queries.shape
+        return mixed.view(batch, length, heads, -1)[..., : call.values.shape[-1]].contiguous()
 
 
-def _widened(heads: Tensor, dim: int) -> Tensor:
-    """Our attention has one size for keys and values. Zeros change neither a score nor a mixture."""
+def _as_stored(heads: Tensor, kv: Tensor) -> Tensor:
+    """[rows, heads, dim]. Our attention has one dim for keys and values; zeros change neither a score nor a mixture."""
+    heads, dim = heads.transpose(1, 2).flatten(0, 1).to(kv.dtype), kv.shape[-1]
     return heads if heads.shape[-1] == dim else F.pad(heads, (0, dim - heads.shape[-1]))
 
 

@@ -20,11 +20,11 @@ _REPLACED: dict[object, Activation] = {
 }
 # These only move or compare values, or round once.
 _EXACT = """
-    _to_copy to type_as clone contiguous copy reshape _unsafe_view cat concat stack pad constant_pad_nd repeat repeat_interleave
-    index index_select index_copy index_put gather scatter masked_fill where one_hot fill zero
+    _to_copy to type_as clone contiguous copy reshape _unsafe_view cat concat stack pad constant_pad_nd repeat
+    repeat_interleave index index_select index_copy index_put gather scatter masked_fill where one_hot fill zero
     empty empty_like new_empty zeros zeros_like new_zeros ones ones_like new_ones full full_like arange
     max min amax maximum minimum clamp clamp_min clamp_max clip relu topk sort argsort eq ne lt le gt ge
-    add sub rsub mul div neg abs floor square sqrt rsqrt reciprocal dropout
+    add sub rsub mul multiply div neg abs floor square sqrt rsqrt reciprocal dropout
 """
 # These have one formula for every element.
 UNIFORM = "cos sin exp expm1 log log1p tanh erf"

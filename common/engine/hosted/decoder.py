@@ -36,9 +36,10 @@ def build(hf: Any, dtype: torch.dtype, tied: bool) -> Any:
         raise UnsupportedError("it attends to an encoder")
     if hf.model_type == "mistral" and getattr(hf, "layer_types", None):
         raise UnsupportedError("its layer_types belong to the model_type 'ministral'")
-    family, hf = MODEL_FOR_CAUSAL_LM_MAPPING[type(hf)], copy.deepcopy(hf)
+    family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(hf)]
     if not family._can_set_attn_implementation():
         raise UnsupportedError("it has attention code of its own")
+    hf = copy.deepcopy(hf)
     hf.tie_word_embeddings = tied
     with torch.device("meta"):
         return family._from_config(hf, dtype=dtype, attn_implementation="eager").eval()
@@ -65,16 +66,18 @@ class Decoder:
             setattr(module, name, getattr(module, name).to(device))
 
     def rows(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The head's input. Each row is a sequence of its own in the batch, so rows can only meet in `attend`."""
-        ids = tokens[:, None]
+        """The head's input. Each row is a sequence of its own in the batch, so rows can only meet in `attend`.
+
+        The probe also gives tokens as [1, length]: one sequence, whose positions the model counts by itself.
+        """
+        ids, placed = (tokens[:, None], {"position_ids": positions[:, None]}) if tokens.ndim == 1 else (tokens, {})
         unpadded = torch.ones_like(ids, dtype=torch.bool)
         vars(unpadded)["splitfill_attend"] = attend
-        inputs = {"input_ids": ids, "position_ids": positions[:, None], "attention_mask": unpadded}
         try:
-            self.model(**inputs, use_cache=False, splitfill_attend=attend)
+            self.model(input_ids=ids, attention_mask=unpadded, **placed, use_cache=False, splitfill_attend=attend)
         except _AtHead as reached:
             hidden: Tensor = reached.args[0]
-            return hidden.reshape(len(tokens), self.head.in_features)
+            return hidden.reshape(ids.numel(), self.head.in_features)
         raise UnsupportedError("it never calls its head")
 
     def whole(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:

@@ -109,7 +109,7 @@ class Hosted(Model):
         return (hidden if self._logit_scale == 1 else hidden * self._logit_scale).to(self._ops.dtype).contiguous()
 
     def _logits(self, tokens: Tensor, step: Step) -> Tensor:
-        out = torch.empty(len(tokens), self.config.vocab_size, device=tokens.device)
+        out = torch.empty(tokens.numel(), self.config.vocab_size, device=tokens.device)
         logits = self._ops.gemm.logits(self(tokens, step), self.head_matrix, self.config.logit_cap, out)
         return logits if self.head_bias is None else logits + self.head_bias
 

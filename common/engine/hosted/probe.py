@@ -17,8 +17,9 @@ from common.engine.pool import KvPool
 from common.engine.step import PackedStep, Step
 
 _TOKENS, _STRIDE = 11, 3
-# Of a typical position's error in the logits, as a share of their spread.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
+# Of a typical position's error in the logits, as a share of their spread. The first is between runs that both have our
+# attention. The second is against transformers' own, which in 16 bits rounds its scores.
+_TOLERANCES = {torch.float32: (1e-3, 1e-3), torch.float16: (0.01, 0.1), torch.bfloat16: (0.02, 0.3)}
 
 
 class Findings(NamedTuple):
@@ -47,7 +48,7 @@ def compare(
     backend: Backend,
     longest: int,
 ) -> Findings:
-    """One sequence stands at the start of the context and one at its very end, in the same step."""
+    """One sequence stands at the start of the context, and one at its very end. `logits_of` is as we serve."""
     device, count = backend.device.torch, min(_TOKENS, longest)
     drawn = torch.randint(decoder.head.out_features, (2, count), generator=torch.Generator().manual_seed(0))
     (near, far), offset = drawn.to(device), longest - count
@@ -60,32 +61,36 @@ def compare(
         rows = [SequenceRows(positions, count, [page]) for page, positions in enumerate(sequences)]
         return PackedStep(rows, pool, backend, lambda: None)
 
-    def check(ours: Tensor, theirs: Tensor, where: str, cause: str) -> None:
-        error = float(((ours - theirs).std(1) / theirs.std(1)).median())
-        if not (ours.isfinite().all() and error <= _TOLERANCES[backend.ops.dtype]):
+    def check(ours: Tensor, theirs: Tensor, tolerance: float, where: str, cause: str) -> None:
+        if not (ours.isfinite().all() and theirs.isfinite().all()):
+            raise UnsupportedError(f"its logits are not finite in {backend.ops.dtype}; check its weights and --dtype")
+        if not (error := float(((ours - theirs).std(1) / theirs.std(1)).median())) <= tolerance:
             raise UnsupportedError(
                 f"its logits {where} differ by {error:.1%} between a whole sequence and its pieces: {cause}"
             )
 
-    both = step(range(count), range(count))
-    both.positions = torch.cat([both.positions[:count], both.positions[count:] + offset])
-    with _Watch() as together:
-        ours = logits_of(torch.cat([near, far]), both)
+    tight, loose = _TOLERANCES[backend.ops.dtype]
+    along = logits_of(near[None], step(range(count)))
+    with _Watch() as alone:
+        ours = logits_of(near, step(range(count)))
+    check(ours, along, tight, "at the start", "it has state beside its keys and values, or counts positions by itself")
+    check(ours, expected[0], loose, "at the start", "its attention does more than it tells transformers")
+
     # The other rows' keys are in the pool by now, as if other ranks had made them.
-    strided = slice(1, count, _STRIDE)
-    with _Watch(own_position=longest - 1) as apart:
-        piece = logits_of(near[strided], step(range(count)[strided]))
+    share = range(count)[1::_STRIDE]
+    both = step(share, range(count))
+    both.positions = torch.cat([both.positions[: len(share)], both.positions[len(share) :] + offset])
+    with _Watch(own_position=longest - 1) as together:
+        piece, end = logits_of(torch.cat([near[1::_STRIDE], far]), both).split([len(share), count])
+    cause = "it counts positions by itself, or changes with the length; try a lower --max-model-len"
+    check(piece, expected[0][1::_STRIDE], loose, "on a share of the rows", cause)
+    check(end, expected[1], loose, f"near position {longest}", cause)
 
-    mixing = "it has state beside its keys and values, counts positions by itself, or changes with the length"
-    check(ours[:count], expected[0], "at the start", mixing)
-    check(ours[count:], expected[1], f"near position {longest}", "lower --max-model-len")
-    check(piece, expected[0][strided], "on a share of the rows", "it counts positions by itself")
-
-    by_rows = {call: even for call, even in together.calls.items() if call not in apart.calls}
+    by_rows = {call: even for call, even in alone.calls.items() if call not in together.calls}
     uneven = sorted({operator for (operator, _), even in by_rows.items() if not even})
-    if not (uneven or torch.equal(piece, ours[strided])):
+    if not (uneven or torch.equal(piece, ours[1::_STRIDE])):
         uneven = ["operators"]
-    return Findings(uneven, max(shape.numel() for _, shape in by_rows) // (2 * count))
+    return Findings(uneven, max(shape.numel() for _, shape in by_rows) // count)
 
 
 class _Watch(TorchDispatchMode):
@@ -96,7 +101,7 @@ class _Watch(TorchDispatchMode):
     """
 
     def __init__(self, own_position: int = 0) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: dict[tuple[str, torch.Size], bool] = {}
         self._own_position = own_position
 

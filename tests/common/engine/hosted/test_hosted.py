@@ -1,5 +1,6 @@
 """Families that run on transformers' layers. `python -m tests.sweep` tries all of them; this is a sample."""
 
+import contextlib
 import shutil
 from functools import cache
 
@@ -9,7 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers.models.olmo2 import modeling_olmo2
 
 from common.checkpoint import Checkpoint
+from common.engine.backends.backend import reference_backend
+from common.engine.backends.device import Device
 from common.engine.hosted import bits
+from common.engine.loading.loader import load_model
 from splitfill import Sampling, ScoreOptions, Settings
 from splitfill.errors import StartupError
 from tests.support import oracle
@@ -43,7 +47,8 @@ def resaved(model, folder, change):
     [
         "gpt_neox",
         "phi",  # a bias in the head
-        "granite",  # scaled logits
+        "granitemoehybrid",  # scaled logits, and an infinity in config.json
+        "falcon",  # layers that drop their arguments, and transposed weights
         "vaultgemma",  # soft caps, and windows in some layers
         "phimoe",  # a window that is only in the mask
         "qwen2_moe",  # experts, stacked as they load
@@ -81,7 +86,7 @@ def test_a_family_that_we_would_serve_wrongly_is_refused(model_type, changes, re
 @pytest.mark.parametrize(("model_type", "cp"), [("cohere2", 3), ("mixtral", 8)])
 def test_a_cluster_with_chunks_a_cache_and_ranks_without_rows(hosted, model_type, cp):
     model, sampling = hosted(model_type), Sampling(max_tokens=25, n=2, seed=1, ignore_eos=True)
-    prompts = [oracle.random_prompt(150, 0), oracle.random_prompt(150, 0)[:140] + [5, 6], [7, 8]]
+    prompts = [oracle.random_prompt(150, 0), [*oracle.random_prompt(150, 0)[:140], 5, 6], [7, 8]]
     with in_process(model, cp=cp, chunk_tokens=50, same_bits=True) as cluster:
         for prompt in prompts:
             generation = cluster.client.generate(
@@ -96,7 +101,10 @@ def test_a_cluster_with_chunks_a_cache_and_ranks_without_rows(hosted, model_type
 
 @pytest.mark.parametrize(
     ("changes", "longest", "reason"),
-    [({"floor_scale": 200}, 40, "neither causal nor a sliding window"), ({"attention_chunk_size": 256}, 31, "by itself")],
+    [
+        ({"floor_scale": 200}, 40, "neither causal nor a sliding window"),
+        ({"attention_chunk_size": 256}, 31, "by itself"),
+    ],
     ids=["chunks", "temperature"],
 )
 def test_llama_4_is_served_up_to_where_it_is_plain(tmp_path, monkeypatch, changes, longest, reason):
@@ -124,6 +132,13 @@ def test_rows_that_meet_outside_attention_are_refused(hosted, monkeypatch):
     monkeypatch.setattr(modeling_olmo2.Olmo2MLP, "forward", lambda mlp, x: plain(mlp, x + 0.01 * x.cumsum(1)))
     with pytest.raises(StartupError, match="state beside its keys and values"):
         prefill_parts(model)
+
+
+@pytest.mark.parametrize(("model_type", "refused"), [("bigbird_pegasus", True), ("olmoe", False)])
+def test_the_rounding_of_16_bits_neither_hides_a_fault_nor_counts_as_one(hosted, model_type, refused):
+    settings, backend = Settings(hosted(model_type)), reference_backend(Device(), torch.bfloat16)
+    with pytest.raises(StartupError, match="counts positions by itself") if refused else contextlib.nullcontext():
+        assert load_model(Checkpoint(settings), backend, settings).layer_states[0].tensors[0].dtype == "bfloat16"
 
 
 def test_a_config_without_a_longest_context(tmp_path):
