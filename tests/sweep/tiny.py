@@ -50,7 +50,6 @@ _OWN = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
     },
-    "dory": {"initializer_range": 1.0},  # it divides weights by this
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {
         "layer_types": ["sliding_attention", "full_attention"] * 2,

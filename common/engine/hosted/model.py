@@ -81,10 +81,10 @@ class Hosted(Model):
 
     def _probe(self, backend: Backend) -> list[str]:
         decoder, longest, device = self._decoder, self.config.max_model_len, backend.device.torch
-        zeros, survey = torch.zeros(2, dtype=torch.int64, device=device), Survey(self._ops, longest)
+        positions, survey = torch.tensor([longest // 2, longest - 1], device=device), Survey(self._ops, longest)
         fuse(decoder.model, self._ops.rowwise, device)
         with (activations := OurActivations(self._ops.rowwise)):
-            decoder.rows(zeros, zeros, survey)
+            decoder.rows(torch.zeros_like(positions), positions, survey)
         self._replaces = activations.needed and not backend.device.is_card
         if not survey.states:
             raise UnsupportedError("it has no attention, or one that transformers does not let us replace")

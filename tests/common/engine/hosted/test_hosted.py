@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -139,6 +140,17 @@ def test_the_rounding_of_16_bits_neither_hides_a_fault_nor_counts_as_one(hosted,
     settings, backend = Settings(hosted(model_type)), reference_backend(Device(), torch.bfloat16)
     with pytest.raises(StartupError, match="counts positions by itself") if refused else contextlib.nullcontext():
         assert load_model(Checkpoint(settings), backend, settings).layer_states[0].tensors[0].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(("model_type", "rotations"), [("olmo2", 8), ("cohere", 0)])
+def test_our_rope_takes_over_only_where_it_agrees(hosted, monkeypatch, model_type, rotations):
+    """Cohere turns neighbours, not halves."""
+    engine = prefill_parts(hosted(model_type)).engine
+    rowwise = engine.backend.ops.rowwise
+    monkeypatch.setattr(rowwise, "rotate_and_store", kernel := mock.Mock(wraps=rowwise.rotate_and_store))
+    expected = oracle.logits(hosted(model_type), PROMPT)
+    torch.testing.assert_close(logits_of(engine, PROMPT), expected, atol=oracle.TOLERANCE, rtol=0)
+    assert kernel.call_count == rotations
 
 
 def test_a_config_without_a_longest_context(tmp_path):
