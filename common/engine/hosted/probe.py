@@ -86,8 +86,9 @@ def compare(
     check(piece, expected[0][1::_STRIDE], loose, "on a share of the rows", cause)
     check(end, expected[1], loose, f"near position {longest}", cause)
 
-    by_rows = {call: even for call, even in alone.calls.items() if call not in together.calls}
-    uneven = sorted({operator for (operator, _), even in by_rows.items() if not even})
+    # A vector whose length does not follow the rows is made from weights alone.
+    by_rows = alone.calls.keys() - together.calls.keys()
+    uneven = sorted({call[0] for call, even in alone.calls.items() if not even and (call in by_rows or call[1][1:])})
     if not (uneven or torch.equal(piece, ours[1::_STRIDE])):
         uneven = ["operators"]
     return Findings(uneven, max(shape.numel() for _, shape in by_rows) // count)
