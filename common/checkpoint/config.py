@@ -1,6 +1,6 @@
 """config.json, as transformers reads it: with its defaults, and with older keys under their present names."""
 
-import copy
+import json
 from typing import Any
 
 from splitfill.errors import StartupError
@@ -10,10 +10,17 @@ from splitfill.settings import Settings
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "torch_dtype", "dtype"}
 # Types that transformers knows under another name. Their checkpoints ship that model's code, which is never run.
 _ALIASES = {"kimi_k2": "deepseek_v3"}
+# The longest context of a model whose config names none, unless --max-model-len does.
+_DEFAULT_MODEL_LEN = 2048
 
 
 def without_incidentals(saved: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if key not in _INCIDENTAL}
+
+
+def _floats(saved: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(saved["__float__"]) if saved.keys() == {"__float__"} else saved
 
 
 def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
@@ -29,7 +36,9 @@ def read_config(name: str, saved: dict[str, Any]) -> tuple[Any, Any]:
             "Splitfill does not implement. docs/models.md lists the families."
         )
     try:
-        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(without_incidentals(saved)))
+        whole = CONFIG_MAPPING[model_type].from_dict(
+            json.loads(json.dumps(without_incidentals(saved)), object_hook=_floats)
+        )
     except Exception as error:  # its checks raise errors of many kinds
         raise StartupError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
     text = whole.get_text_config()
@@ -48,6 +57,8 @@ def positive(name: str, config: Any, key: str) -> int:
 
 
 def max_model_len(config: Any, settings: Settings) -> int:
+    if getattr(config, "max_position_embeddings", None) is None:
+        return settings.max_model_len or _DEFAULT_MODEL_LEN
     limit = positive(settings.model, config, "max_position_embeddings")
     rope = getattr(config, "rope_parameters", None) or {}
     rope = rope.get("full_attention") or rope
@@ -56,6 +67,11 @@ def max_model_len(config: Any, settings: Settings) -> int:
         limit = max(limit, int(trained_len * (rope.get("factor") or 1)))
     elif rope.get("rope_type") == "longrope":  # past this length it changes the angles of positions already computed
         limit = trained_len
+    # Llama 4. Within its first chunk attention is plainly causal, and below its floor the temperature is 1.
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        limit = min(limit, getattr(config, "attention_chunk_size", None) or limit)
+    if getattr(config, "attn_temperature_tuning", False):
+        limit = min(limit, config.floor_scale - 1)
     if (asked := settings.max_model_len) and asked > limit:
         raise StartupError(f"--max-model-len is {asked}, but {settings.model} takes at most {limit}. Lower it.")
     return asked or limit
