@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -11,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from common.checkpoint.files import Files
+from common.checkpoint.config import read_config
+from common.checkpoint.files import Files, read_text
 from splitfill.settings import Assignment, Settings
 
 
@@ -21,10 +23,12 @@ class _AsFloat64(nn.Module):
 
 
 def _tokenized(settings: Settings, texts: list[str], messages: list[dict[str, str]]) -> dict[str, Any]:
-    """Also by tokenizer.json alone, since transformers' classes rebuild a pipeline that may differ from the file's."""
+    """Also by the files alone, since transformers' classes rebuild a pipeline that may differ from tokenizer.json's."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-        settings.model, revision=settings.revision, trust_remote_code=False
+        settings.model, config=_config(settings), revision=settings.revision, trust_remote_code=False
     )
+    if settings.chat_template:
+        tokenizer.chat_template = read_text(Path(settings.chat_template).expanduser())
     chat = tokenizer.chat_template and tokenizer.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )
@@ -32,18 +36,31 @@ def _tokenized(settings: Settings, texts: list[str], messages: list[dict[str, st
         "texts": [tokenizer.encode(text) for text in texts],
         "chat": [tokenizer.encode(chat, add_special_tokens=False)] if chat else None,
     }
-    if path := Files(settings.model, settings.revision).find("tokenizer.json"):
-        file = tokenizers.Tokenizer.from_file(str(path))
+    if path := (files := Files(settings.model, settings.revision)).find("tokenizer.json"):
+        file, stated = tokenizers.Tokenizer.from_str(read_text(path)), files.json("tokenizer_config.json") or {}
         file.no_truncation()
         file.no_padding()
-        answer["file texts"] = [file.encode(text).ids for text in texts]
+        sample = file.encode("a")
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        before, after = (
+            ids if stated.get(f"add_{end}_token") is None else [token] * stated[f"add_{end}_token"]
+            for end, token, ids in [
+                ("bos", tokenizer.bos_token_id, sample.ids[: own[0]]),
+                ("eos", tokenizer.eos_token_id, sample.ids[own[-1] + 1 :]),
+            ]
+        )
+        answer["file texts"] = [before + file.encode(text, add_special_tokens=False).ids + after for text in texts]
         answer["file chat"] = [file.encode(chat, add_special_tokens=False).ids] if chat else None
     return answer
 
 
+def _config(settings: Settings) -> Any:
+    return read_config(settings.model, Files(settings.model, settings.revision).json("config.json") or {})[0]
+
+
 def _load(settings: Settings, dtype: torch.dtype) -> Any:
-    given: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(settings.model, **given)
+    config = _config(settings)
+    given: dict[str, Any] = {"config": config, "revision": settings.revision, "trust_remote_code": False}
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     # Its fused attention leaves out soft caps, and its fused experts take no float64.

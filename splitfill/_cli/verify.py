@@ -68,7 +68,7 @@ def run(cluster: LocalCluster, prompt_tokens: int) -> bool:
     with stderr.status("Running Splitfill ..."), cluster, Client(cluster.grpc_address) as client:
         ours = _observe(client, cluster.http_url, settings, prompt_tokens)
     with stderr.status("Running transformers ..."):
-        rows = compare(ours, _ask_transformers(settings, ours), settings.same_bits)
+        rows = compare(ours, _ask_transformers(cluster.settings, ours), settings.same_bits)
     table = Table("Check", "Result", "", box=None)
     for check, passed, detail in rows:
         result, style = {True: ("ok", "green"), False: ("DIFFERS", "bold red"), None: ("note", "yellow")}[passed]
@@ -167,12 +167,12 @@ def _token_ids(
     if not isinstance(ours, list):
         return Row(check, False, f"only transformers has one. {ours}") if theirs else Row(check, None, "there is none")
     if theirs is None:
-        return Row(check, False, "only Splitfill has one")
+        return Row(check, None, "only Splitfill has one, so nothing was compared")
     differing = [index for index in range(len(texts)) if ours[index] != theirs[index]]
     for index in differing:
         if not by_file or ours[index] != by_file[index]:
             return Row(check, False, f"{texts[index][:30]!r} is {ours[index][:20]}, not {theirs[index][:20]}")
     if differing:
         cases = ", ".join(repr(texts[index][:30]) for index in differing)
-        return Row(check, None, f"as tokenizer.json says; transformers departs from that file on {cases}")
+        return Row(check, None, f"as the tokenizer's files say; transformers departs from them on {cases}")
     return Row(check, True, f"{sum(map(len, ours))} ids are equal")

@@ -4,13 +4,14 @@ import itertools
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 import transformers
 
-from common.cache.pages import Shard
+from common.cache.pages import Shard, StatePages
 from common.checkpoint import Checkpoint
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
@@ -95,7 +96,8 @@ def _run(engine, tokens, bounds, peers=None):
     shard, logits = peers.shard if peers else Shard(), []
     for start, stop in itertools.pairwise(bounds):
         own = shard.own(start, stop)
-        hidden = engine.forward([SequenceRows(own, stop, range(16), start)], tokens[list(own)], peers)
+        rows = SequenceRows(own, stop, range(16), start, state=StatePages(0 if start else -1, 0))
+        hidden = engine.forward([rows], tokens[list(own)], peers)
         logits += [engine.head.logits(hidden).clone()] if own else []
     return torch.cat(logits)
 
@@ -106,15 +108,20 @@ def _on_ranks(engine, tokens, bounds):
     logits = torch.empty(len(tokens), engine.head.vocab_size)
 
     def run_rank(rank):
-        def start_gather(own):
+        def exchange(own):
             sent[rank] = own
             barrier.wait()
-            everyones = torch.stack(sent)
+            everyones = list(sent)
             barrier.wait()
-            return lambda: everyones
+            return everyones
 
-        pool = KvPool(engine.pool.layout, engine.pool.pages, engine.pool.page_slots, engine.device.torch)
-        peers = SimpleNamespace(shard=Shard(rank, _RANKS), overlaps=False, start_gather=start_gather)
+        pool = KvPool(engine.pool.layout, engine.pool.pages, engine.pool.page_slots, engine.device.torch, _RANKS)
+        peers = SimpleNamespace(
+            shard=Shard(rank, _RANKS),
+            overlaps=False,
+            start_gather=lambda own: partial(torch.stack, exchange(own)),
+            all_to_all=lambda parts, _: torch.cat([theirs[rank] for theirs in exchange(parts)]),
+        )
         logits[rank::_RANKS] = _run(Engine(engine.backend, engine.model, pool), tokens, bounds, peers)
 
     with ThreadPoolExecutor(_RANKS) as threads:

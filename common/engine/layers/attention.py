@@ -96,3 +96,4 @@ class SharedKvAttention(Loadable):
         config = self._config
         queries = self.q_norm(self.q_proj(x).view(-1, config.head_dim)).view(len(x), config.heads, config.head_dim)
         queries = rotate(queries, self.rope(step)[:, None])
+        return self.o_proj(step.attend(self._source, queries, config.scale, config.soft_cap))

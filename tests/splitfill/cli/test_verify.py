@@ -7,6 +7,7 @@ import pytest
 
 from splitfill import Scores
 from splitfill._cli import verify
+from tests.support.checkpoints import byte_level_tokenizer, edited, write_tokenizer
 from tests.sweep import tiny as any_tiny
 
 
@@ -16,6 +17,15 @@ def test_it_passes_on_a_model_that_is_served_rightly(splitfill, tmp_path):
     for check in ("Token ids", "Chat template", "Prompt scores", "Continuation", "Same bits"):
         assert re.search(f"{check} +ok", table), table
     assert "own error in float32" in table
+
+
+def test_what_only_our_reading_of_the_files_has_is_no_difference(splitfill, tiny, tmp_path):
+    model = edited(tiny("deepseek-v3"), tmp_path, model_type="kimi_k2")
+    write_tokenizer(model, byte_level_tokenizer(), bos_token="<eos>", add_bos_token=True)
+    (tmp_path / "own.jinja").write_text("{% for each in messages %}{{ each.content }}!{% endfor %}")
+    flags = "--device", "cpu", "--decode", 0, "--tokens", 40, "--chat-template", tmp_path / "own.jinja"
+    table = splitfill("verify", model, *flags).stdout
+    assert re.search("Token ids +note", table) and re.search("Chat template +ok", table), table
 
 
 def test_it_fails_on_a_real_difference(splitfill, tmp_path, monkeypatch):
@@ -35,12 +45,12 @@ def test_random_weights_cannot_be_compared(splitfill, tiny):
     assert "--random-weights" in splitfill("verify", tiny("llama"), "--random-weights", status=1).stderr
 
 
-def verdicts(same_bits=False, rescored=-2.0, output=-2.0, best=-2.0, chat=None, **theirs):
+def verdicts(same_bits=False, rescored=-2.0, output=-2.0, best=-2.0, our_chat=None, **theirs):
     def scores(start, *logprobs):
         return Scores(start, np.zeros(len(logprobs), np.int32), np.array(logprobs, np.float32))
 
     texts = [[1, 2]] * len(verify._TEXTS)
-    ours = verify.Observed(texts, chat, scores(0, np.nan, -1), scores(2, output), scores(0, np.nan, -1, rescored))
+    ours = verify.Observed(texts, our_chat, scores(0, np.nan, -1), scores(2, output), scores(0, np.nan, -1, rescored))
     exact = {"own": [-1, -2], "best": [-1, best]}
     answer = {"texts": texts, "dtype": "float32", "wider": "float64", "exact": exact, "rounded": exact} | theirs
     return {row.check: row.passed for row in verify.compare(ours, answer, same_bits)}
@@ -53,6 +63,8 @@ def verdicts(same_bits=False, rescored=-2.0, output=-2.0, best=-2.0, chat=None, 
         ({"texts": [[3]] * 7, "file texts": [[1, 2]] * 7}, "Token ids", None),
         ({"texts": [[3]] * 7, "file texts": [[3]] * 7}, "Token ids", False),
         ({"chat": [[1]]}, "Chat template", False),
+        ({"our_chat": [[1]]}, "Chat template", None),
+        ({"our_chat": [[1]], "chat": [[2]]}, "Chat template", False),
         ({"output": -2.01}, "Continuation", False),
         ({"output": -2.01, "rounded": {"own": [-1.01, -2]}}, "Continuation", True),
         ({"best": -1.9}, "Continuation", False),
