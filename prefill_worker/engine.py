@@ -17,13 +17,12 @@ from common.engine.transfer.staging import StagingBuffer
 from common.protocol.messages import Identity
 from prefill_worker import score_store
 from prefill_worker.prompt import StepLimits
+from prefill_worker.snapshots import MOST_SHIPPED
 from splitfill.settings import Assignment, Settings
 
 _NICENESS = 10
 # The staging buffer takes at most one part in this many of what the weights leave.
 _STAGING_PART = 16
-# Prompts that a step is expected to finish, each with a recurrent state to ship.
-_STAGED_STATES = 8
 # A layer's context as sent, as received, in order, and the next layer's on its way.
 _GATHERED_COPIES = 5
 
@@ -89,7 +88,7 @@ def _open_staging(settings: Settings, backend: Backend, layout: StateLayout) -> 
     device = backend.device
     if not (device.ipc and settings.decode and settings.kv_transport == "auto"):
         return None
-    step_bytes = backend.limits.chunk_tokens * layout.token_bytes + _STAGED_STATES * layout.state_bytes(settings.cp)
+    step_bytes = backend.limits.chunk_tokens * layout.token_bytes + MOST_SHIPPED * layout.state_bytes(settings.cp)
     wanted = 2 * step_bytes  # two steps are in flight
     try:
         return StagingBuffer(device, device.ipc, min(wanted, max(0, device.spare_bytes()) // _STAGING_PART))

@@ -81,8 +81,7 @@ class PrefillScheduler:
         self._in_flight.release_later(copy.source for copy in plan.copies)
         if snapshots := self._snapshots:
             snapshots.in_flight.launched()
-            for prompt in ready:
-                snapshots.aim(prompt)
+            ready = snapshots.aim(ready, self._limits.rows)
         for prompt, work in share_step(ready, self._limits, self._pages.page_tokens).items():
             start, stop, cached = prompt.planned, prompt.reach(work), prompt.cached
             pages = prompt.pages[: self._pages.pages_for(stop)]
@@ -148,6 +147,9 @@ class PrefillScheduler:
             if prompt.follows and prompt.follows[0].publishes and prompt.follows[0].published < prompt.follows[1]:
                 waiting.append(prompt)
                 continue
+            if self._snapshots and self._congested(prompt.job):  # it would hold one of the few states, and not run
+                waiting.append(prompt)
+                continue
             match = self._cache.match(prompt.job.cache_salt, prompt.key)
             usable = self._usable(prompt, match)
             prompt.follows = self._computing_prefix(prompt, usable)
@@ -166,13 +168,13 @@ class PrefillScheduler:
     def _computing_prefix(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
         """A running prompt that is about to compute what this one needs."""
         at, snapshots = bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens), self._snapshots
-        reach = _NEIGHBOURS if snapshots else 1
+        reach, worth = _NEIGHBOURS if snapshots else 1, match.tokens + WORTH_WAITING
         for other in self._by_prefix[max(0, at - reach) : at + reach]:
             if other.publishes and other.job.cache_salt == prompt.job.cache_salt:
                 shared = common_tokens(prompt.key, other.key)
-                if snapshots and shared <= max(other.planned, other.cached):  # too late to stop there
+                if snapshots and worth <= shared <= max(other.planned, other.cached):  # too late to stop there
                     shared = snapshots.resumable(prompt, shared)
-                if shared >= match.tokens + WORTH_WAITING:
+                if shared >= worth:
                     return other, shared
         return None
 

@@ -6,12 +6,14 @@ of tokens. So snapshots are taken only at the ends of prompts, and where prompts
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from common.cache.pages import NO_PAGE, PageAllocator, StatePages, StepsInFlight
 from common.cache.prefix_cache import TOKEN_BYTES, common_tokens
 from prefill_worker.prompt import WORTH_WAITING, Prompt
+
+# A step finishes at most this many prompts whose state it must ship.
+MOST_SHIPPED = 8
 
 
 class _Prefix(NamedTuple):
@@ -34,13 +36,14 @@ class Snapshots:
         # Each running prompt may need a second page, for a fork.
         self._room = pages.total // 2 if caching else pages.total
         self._kept: OrderedDict[_Prefix, int] = OrderedDict()  # least recently used first
-        self._prompts: list[_Prefix] = []  # waiting or running, in order
+        # Those that wait or run, in order, with whether each needs the state at its end.
+        self._prompts: list[tuple[_Prefix, bool]] = []
 
     def add(self, prompt: Prompt) -> None:
-        bisect.insort(self._prompts, _prefix(prompt))
+        bisect.insort(self._prompts, (_prefix(prompt), prompt.job.ships_kv))
 
     def remove(self, prompt: Prompt) -> None:
-        del self._prompts[bisect.bisect_left(self._prompts, _prefix(prompt))]
+        del self._prompts[bisect.bisect_left(self._prompts, (_prefix(prompt), prompt.job.ships_kv))]
         self.in_flight.release_later({prompt.state.source, prompt.state.target} - {NO_PAGE})
         self._room += prompt.state.target != NO_PAGE
 
@@ -67,15 +70,20 @@ class Snapshots:
             self._kept.move_to_end(_prefix(prompt, cached))
         prompt.state, prompt.snapshot_at = StatePages(source, target), cached
         # Scores that start late mark the end of a context, which other prompts may come to share.
-        prompt.forks = {fork, prompt.job.scored_prompt.start, *self._forks(prompt)}
+        prompt.forks = {fork, prompt.job.scored_prompt.start}
         return True
 
-    def aim(self, prompt: Prompt) -> None:
-        """Stops the prompt's next chunk at its next fork."""
-        prompt.forks.update(self._forks(prompt))
-        first = max(prompt.planned + 1, prompt.snapshot_at + WORTH_WAITING)
-        ahead = [fork for fork in prompt.forks if fork >= first and prompt.publishes]
-        prompt.stop = min([prompt.job.rows, *ahead])
+    def aim(self, ready: list[Prompt], rows: int) -> list[Prompt]:
+        """Stops each prompt's next chunk at its next fork. Returns those that a step of `rows` may take."""
+        for prompt in ready:
+            first, end = max(prompt.planned + 1, prompt.snapshot_at + WORTH_WAITING), prompt.job.rows
+            prompt.stop = end
+            if prompt.publishes and first < end:
+                prompt.forks.add(self._next_fork(prompt, first))
+                prompt.stop = min(fork for fork in (end, *prompt.forks) if fork >= first)
+        shipping = [each for each in ready if each.job.ships_kv and each.reach(rows) == each.job.rows]
+        later = set(sorted(shipping, key=lambda prompt: prompt.job.age_order)[MOST_SHIPPED:])
+        return [prompt for prompt in ready if prompt not in later]
 
     def advance(self, prompt: Prompt, stop: int) -> StatePages:
         """The pages of the chunk that computes up to `stop`. Its step must be in flight."""
@@ -93,16 +101,14 @@ class Snapshots:
         prompt.state = StatePages(target, own)
         return StatePages(source, target)
 
-    def _forks(self, prompt: Prompt) -> Iterator[int]:
-        """Where other prompts part from this one, from its end backwards."""
-        shared, prompts = prompt.job.rows, self._prompts
-        while shared > prompt.planned:
-            prefix = _prefix(prompt, shared)
-            low = bisect.bisect_left(prompts, prefix)
-            high = bisect.bisect_left(prompts, True, low, key=lambda other: not prefix.begins(other))
-            beside = [*prompts[max(0, low - 1) : low], *prompts[high : high + 1]]
-            shared = max((common_tokens(prefix.key, key) for salt, key in beside if salt == prefix.salt), default=0)
-            yield shared
+    def _next_fork(self, prompt: Prompt, first: int) -> int:
+        """The first position from `first` on at which another prompt will want this one's state."""
+        prefix, whole, prompts = _prefix(prompt, first), _prefix(prompt), self._prompts
+        low = bisect.bisect_left(prompts, (prefix, False))
+        high = bisect.bisect_left(prompts, True, low, key=lambda other: not prefix.begins(other[0]))
+        while low < high - 1 and not prompts[low][1] and prompts[low][0].begins(whole):  # the cache will have all of it
+            low += 1
+        return min(common_tokens(whole.key, prompts[at][0].key) for at in (low, high - 1))
 
     def _allocate(self, sparing: int = NO_PAGE) -> int:
         """At the cost of the oldest snapshot, and if possible of one that no present prompt begins with."""
@@ -114,5 +120,5 @@ class Snapshots:
         return self._pages.allocate(1)[0]
 
     def _is_wanted(self, prefix: _Prefix) -> bool:
-        at = bisect.bisect_left(self._prompts, prefix)
-        return at < len(self._prompts) and prefix.begins(self._prompts[at])
+        at = bisect.bisect_left(self._prompts, (prefix, False))
+        return at < len(self._prompts) and prefix.begins(self._prompts[at][0])

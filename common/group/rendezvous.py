@@ -44,6 +44,7 @@ def meet(store: dist.Store, shard: Shard, device: torch.device, card_id: str) ->
         peers = Collectives(store, shard, nccl=len(cards - {b""}) == shard.ranks)
     if peers.overlaps:  # NCCL connects at its first collective, which should not be a request's
         peers.all_gather(torch.zeros(1, device=device))
+        peers.all_to_all(list(torch.zeros(shard.ranks, 1, device=device)), [1] * shard.ranks)
     return peers
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -29,12 +31,12 @@ class Group:
         elif event.outcome is Outcome.DONE:
             self.done.append(job.lease.request)
 
-    def add(self, name, tokens, salt="", start=0):
+    def add(self, name, tokens, salt="", start=0, **fields):
         """Every one of the tokens is a row."""
         self._clock += 1
         ids, scoring = np.array(tokens, np.int32), Scoring(Columns(True), start)
         job = Job(Lease(name, 0), ids, len(ids), (0,), prompt_scoring=scoring, arrival_s=self._clock, cache_salt=salt)
-        self.scheduler.add(job)
+        self.scheduler.add(replace(job, **fields))
 
     def step(self, faults=()):
         if plan := self.scheduler.plan():

@@ -62,3 +62,28 @@ def test_scores_that_start_late_mark_a_fork():
         group.add(str(number), prompt, start=50)
         group.drain()
     assert list(group.cached.values()) == [0, 50, 50, 50]
+
+
+def test_a_prompt_stops_only_for_the_prefixes_that_need_its_state():
+    group = Group(rows=1000, states=8)
+    for length in range(400, 0, -1):
+        group.add(str(length), range(length), ships_kv=length == 123)
+    assert [group.step().chunks[0].stop for _ in range(2)] == [123, 400]
+    group.drain()
+    assert len(group.done) == 400 and group.computed < 400 + 8 * 8
+
+
+def test_prompts_for_a_slow_peer_take_no_states():
+    group = Group(states=4)
+    for name in "abcd":
+        group.add(name, [ord(name)] * 20)
+    group.congested = set("abc")
+    group.drain()
+    assert group.done == ["d"]
+
+
+def test_a_step_ships_few_states():
+    group = Group(rows=1000, states=256)
+    for number in range(20):
+        group.add(str(number), [number] * 5, ships_kv=True)
+    assert [len(group.step().chunks) for _ in range(3)] == [8, 8, 4]
