@@ -122,6 +122,9 @@ class Dispatcher:
             if request.worker_losses > self._max_losses:
                 message = f"The request lost {request.worker_losses} worker(s), last {peer.role} at {peer.address}"
                 self._end(attempt.owner, UnavailableError(f"{message}: {reason}. See --max-worker-losses."))
+            elif self._is_suspect(attempt.owner):  # its attempts on other workers must wait for its trial too
+                for placed in [each for each in attempt.owner.attempts.values() if each.prefill or each.decode]:
+                    self._reopen(placed)
             else:
                 self._reopen(attempt)
 

@@ -25,13 +25,13 @@ class Router:
         identity = Identity({"weights": version}, pages, 16)
         self.dispatcher.worker_attached(self.peers[name], identity, lambda command: self.sent.append((name, command)))
 
-    def submit(self, tokens=(1, 2, 3), max_tokens=0, scored=True):
+    def submit(self, tokens=(1, 2, 3), max_tokens=0, scored=True, n=1):
         self._clock += 1
         job = Job(
             Lease(f"r{self._clock}", 0),
             np.array(tokens, np.int32),
             len(tokens),
-            (0,) if max_tokens else (),
+            tuple(range(n)) if max_tokens else (),
             Sampling(max_tokens),
             Scoring(Columns(scored)),
             arrival_s=self._clock,
@@ -264,3 +264,18 @@ def test_a_worker_that_attaches_after_a_flush_hears_of_it_before_any_job():
     router.attach("p", "v1")
     router.dispatcher.place()
     assert [type(command) for _, command in router.sent] == [Control, Job] and router.sent[0][1] == latest
+
+
+def test_no_attempt_of_a_request_on_its_last_chance_goes_on_without_its_turn():
+    router = Router(max_worker_losses=2, p="v1", d="v1")
+    router.submit(max_tokens=9, scored=False, n=2)
+    router.start_decoding()  # one choice is now ahead, so each resumes in an attempt of its own
+    router.lose("d")
+    router.attach("d", "v1")
+    (_, first), (_, second) = router.jobs()
+    router.event("d", first, Outcome.RESERVED)
+    router.lose("p")
+    router.attach("p", "v1")
+    router.jobs()
+    router.event("d", second, Outcome.RESERVED)
+    assert router.jobs() == []
