@@ -117,7 +117,8 @@ def _launcher(model: str, ray: str | None, ray_cpus: float, **flags: Any) -> Loc
 @_takes_settings(flags_of("serve"))
 def serve(model: _ModelArgument, **flags: Any) -> None:
     """Start a whole cluster, on this machine or on Ray."""
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT.format(role="launcher"))
+    logging.basicConfig(format=LOG_FORMAT.format(role="launcher"))
+    logging.getLogger("splitfill").setLevel(logging.INFO)  # at this level, the hub's client would log every request
     try:
         with _plain_errors(), _launcher(model, **flags) as cluster:
             apis = f"{cluster.http_url} and " if cluster.settings.http else ""

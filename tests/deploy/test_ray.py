@@ -186,9 +186,9 @@ def test_the_kuberay_job_runs_with_the_variables_of_its_head(tiny, two_nodes, mo
         oracle.assert_scores_match(cluster.client.score([3, 4, 5]), cluster.model, [3, 4, 5])
 
 
-def test_addresses_that_are_no_ray_cluster():
+def test_addresses_that_are_no_ray_cluster(tiny):
     with Services() as services:
-        assert "No Ray answers" in splitfill("serve", "any", *FLAGS, "--ray", services.address()).stderr
+        assert "No Ray answers" in splitfill("serve", tiny("llama"), *FLAGS, "--ray", services.address()).stderr
     assert "HOST:PORT of Ray's head" in splitfill("scale", "any", "--ray", "ray://127.0.0.1:10001").stderr
     assert (
         "ray"

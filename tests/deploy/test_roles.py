@@ -21,8 +21,10 @@ from tests.support.streams import SeededRequest, assert_same, joined
 
 
 @pytest.fixture
-def invoke(monkeypatch):
-    """Gives the assignment that the command would run with, or its complaint."""
+def invoke(monkeypatch, tmp_path):
+    """Gives the assignment that the command would run with, or its complaint. The model "m" is a folder."""
+    (tmp_path / "m").mkdir()
+    monkeypatch.chdir(tmp_path)
     started = []
     monkeypatch.setattr(os, "execve", lambda _, command, __: started.append(Assignment.from_json(command[-1])))
 

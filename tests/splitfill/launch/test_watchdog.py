@@ -77,7 +77,7 @@ def hangs_without_letting_threads_run():
     ctypes.PyDLL(None).sleep(100)
 
 async def serve(assignment, lifecycle):
-    globals()[assignment.settings.model]()
+    globals()[assignment.settings.name]()
     lifecycle.ready.set()
     await lifecycle.stopping.wait()
 
@@ -95,7 +95,7 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "STARTING_SILENCE_LIMIT_S", 2.0)
     monkeypatch.setattr(local, "next_backoff_s", lambda *_: 0)
     monkeypatch.setattr(LocalCluster, "_lay_out", lambda own: [local.Unit("starter", [Assignment(own.settings, "")])])
-    return lambda name: LocalCluster(Settings(name, port=0, grpc_port=0))
+    return lambda name: LocalCluster(Settings(str(tmp_path), served_model_name=name, port=0, grpc_port=0))
 
 
 @pytest.mark.parametrize("name", ["waits_for_a_download", "computes_without_letting_threads_run"])
