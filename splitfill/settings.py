@@ -51,7 +51,7 @@ class Settings:
     cp: int = _flag(1, "Context-parallel ranks in each prefill group.", min=1, max=128)
     chunk_tokens: int | None = _flag(None, "Tokens in a prefill step; 0 turns chunking off. Default: by device.", min=0)
     kv_tokens: int | None = _flag(
-        None, "KV pool size of each decode worker or prefill group. Default: from free memory.", min=1
+        None, "KV pool size of each decode rank or prefill group. Default: from free memory.", min=1
     )
     max_model_len: int | None = _flag(None, "Longest prompt plus output. Default: the model's.", min=2)
     device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto is cuda when there is a card.")
@@ -90,6 +90,8 @@ class Settings:
     model_impl: Literal["auto", "transformers"] = _flag(
         "auto", "Whose layers run the model. auto is Splitfill's own where it has the family, else transformers'."
     )
+    decode_ranks: int = _flag(1, "Ranks in each decode worker. A request belongs to one of them.", min=1, max=128)
+    shard_weights: bool = _flag(False, "Divide the experts, or else the dense MLPs, among the ranks of each worker.")
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -160,10 +162,11 @@ _TAKEN_ONLY_BY = {
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
     "idle_timeout allowed_origins chat_template",
-    ("prefill",): "cp chunk_tokens rank leader",
+    ("prefill",): "cp chunk_tokens",
+    ("decode",): "decode_ranks",
     ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "
-    "same_bits model_impl",
+    "same_bits model_impl shard_weights rank leader",
 }
 
 
@@ -192,6 +195,8 @@ class Assignment:
     status_fd: int | None = None
     # Where a worker answers probes.
     health_address: str | None = None
+    # Where a decode rank above 0 takes KV from prefill. Port 0 picks a free one.
+    intake_address: str = "127.0.0.1:0"
 
     def to_json(self) -> str:
         """Without the secrets, which `from_json` takes from the environment."""

@@ -139,10 +139,11 @@ class LocalCluster:
         )
         prefill, decode = tuple(workers[: settings.prefill]), tuple(workers[settings.prefill :])
         units = [Unit("router", [Assignment(settings, router, prefill_addresses=prefill, decode_addresses=decode)])]
-        count = settings.prefill * settings.cp + settings.decode
+        count = settings.prefill * settings.cp + settings.decode * settings.decode_ranks
         indexes = iter(range(count))
         for address in workers:
-            module, ranks = ("prefill_worker", settings.cp) if address in prefill else ("decode_worker", 1)
+            module = "prefill_worker" if address in prefill else "decode_worker"
+            ranks = settings.cp if address in prefill else settings.decode_ranks
             members = [
                 Assignment(settings, address, rank, local_index=next(indexes), local_count=count)
                 for rank in range(ranks)

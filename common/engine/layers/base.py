@@ -13,7 +13,9 @@ class Source(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    write: Callable[[Tensor], object]
+    # Takes `tensor[share]`. None where other ranks hold all of it, so that it is checked and never read.
+    write: Callable[[Tensor], object] | None
+    share: tuple[slice, ...] = ()
 
 
 def parameter(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:

@@ -85,7 +85,7 @@ class TransposedLinear(Linear):
 
     def sources(self, path: str) -> Iterator[Source]:
         weight, *bias = super().sources(path)
-        yield Source(weight.name, weight.shape[::-1], lambda values: weight.write(values.T))
+        yield Source(weight.name, weight.shape[::-1], lambda values: self._write(0, values.T))
         yield from bias
 
 

@@ -66,7 +66,8 @@ class Model(Module):
         if not (matches := self.sources.match(name, tensor)):
             raise StartupError(f"The model has no tensor {name}. Use the names that its checkpoint has.")
         for source, part in matches:
-            source.write(part)
+            if source.write:
+                source.write(part[source.share])
 
     def check_head_dim(self, backend: Backend) -> None:
         if (limit := backend.limits.largest_head_dim) and self.largest_head_dim > limit:
