@@ -4,6 +4,7 @@ import logging
 import os
 from typing import NamedTuple
 
+from common.cache.pages import Shard
 from common.cache.state import RECURRENT, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine import memory
@@ -25,6 +26,8 @@ _NICENESS = 10
 _STAGING_PART = 16
 # A layer's context as sent, as received, in order, and the next layer's on its way.
 _GATHERED_COPIES = 5
+# With divided weights every rank runs all of a step's rows, so a step stops growing at this many ranks.
+_SHARDED_CHUNK_RANKS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
         )  # decode goes first. On Linux this thread and its helpers only, so heartbeats are not delayed
     backend = open_backend(assignment, settings.prefill * ranks, same_bits=True)
     checkpoint = Checkpoint(settings)
-    model = load_model(checkpoint, backend, settings)
+    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks))
     layout = StateLayout(model.layer_states, checkpoint.block_tokens, model.recurrent_states)
     longest = checkpoint.max_model_len
     limits, staging = step_limits(settings, backend.limits, longest), _open_staging(settings, backend, layout)
@@ -73,7 +76,8 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
 def step_limits(settings: Settings, limits: Limits, longest: int) -> StepLimits:
     chunk = settings.chunk_tokens
     if chunk is None:
-        chunk = limits.chunk_tokens if settings.cp == 1 else limits.rank_chunk_tokens * settings.cp
+        ranks = min(settings.cp, _SHARDED_CHUNK_RANKS) if settings.shard_weights else settings.cp
+        chunk = limits.chunk_tokens if ranks == 1 else limits.rank_chunk_tokens * ranks
     rows = chunk or longest
     return StepLimits(rows, longest + 4 * rows if settings.cp > 1 else None, chunked=chunk > 0)
 
@@ -81,7 +85,7 @@ def step_limits(settings: Settings, limits: Limits, longest: int) -> StepLimits:
 def step_bytes(backend: Backend, model: Model, limits: StepLimits, ranks: int) -> int:
     layer_bytes = 4 * max(state.words for state in model.layer_states)
     gathered_bytes = _GATHERED_COPIES * (limits.gathered_tokens or 0) * layer_bytes
-    return memory.step_bytes(backend, model, limits.rows // ranks) + gathered_bytes
+    return memory.step_bytes(backend, model, limits.rows // (1 if model.sharded else ranks)) + gathered_bytes
 
 
 def _open_staging(settings: Settings, backend: Backend, layout: StateLayout) -> StagingBuffer | None:

@@ -21,7 +21,8 @@ class PrefillRank(Rank[Plan]):
     _runner: PrefillRunner
 
     def __init__(self, parts: PrefillParts, thread: ModelThread, settings: Settings) -> None:
-        device, flags = parts.engine.device, {"--cp": settings.cp, "--prefix-cache": settings.prefix_cache}
+        device = parts.engine.device
+        flags = {"--cp": settings.cp, "--prefix-cache": settings.prefix_cache, "--shard-weights": settings.shard_weights}
         super().__init__(thread, PlanCodec(), settings.cp, parts.identity, flags, device.torch, device.card_id)
         self._parts, self._caching, self._meter = parts, settings.prefix_cache, Meter(parts.engine)
         self._shipper = Shipper(lambda: self.on_status())

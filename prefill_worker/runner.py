@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -108,7 +109,8 @@ class PrefillRunner:
             SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state) for chunk in chunks
         ]
         if chunks:
-            hidden = engine.forward(sequences, tokens, self._peers)
+            exchange = engine.exchange(self._peers, partial(_rows_of, chunks, self._shard.ranks))
+            hidden = engine.forward(sequences, tokens, self._peers, exchange)
         else:
             hidden = torch.empty(
                 0, engine.model.config.hidden_size, dtype=engine.backend.ops.dtype, device=device.torch
@@ -144,6 +146,10 @@ class PrefillRunner:
                 else:
                     local = slice(run.rows.start, run.rows.stop)
                     yield run._replace(rows=rows.add(job, own[local], slots[local]))
+
+
+def _rows_of(chunks: list[Chunk], ranks: int, rank: int) -> int:
+    return sum(len(Shard(rank, ranks).own(chunk.start, chunk.stop)) for chunk in chunks)
 
 
 def readouts_of(job: Job, own: range, rows: range, draws: bool = True) -> list[Readout]:

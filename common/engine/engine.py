@@ -1,7 +1,7 @@
 """A model with its pool and head. Prefill and decode each put one together in their own way."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from common.engine.models.base import Model
 from common.engine.pool import KvPool
 from common.engine.sampling.head import Head
 from common.engine.step import Mask, PackedStep, Step
+from common.engine.transfer.rows import RowExchange
 from common.group.collectives import Collectives
 from common.protocol.messages import Identity
 from splitfill.settings import Settings
@@ -30,25 +31,45 @@ class Engine:
         self._graphs = Graphs(model, pool, backend, graph_tokens, self.advance) if has_graphs else None
         self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head, model.head_bias)
 
-    def forward(self, sequences: Sequence[SequenceRows], tokens: Tensor, peers: Collectives | None = None) -> Tensor:
+    def forward(
+        self,
+        sequences: Sequence[SequenceRows],
+        tokens: Tensor,
+        peers: Collectives | None = None,
+        exchange: RowExchange | None = None,
+    ) -> Tensor:
         """Runs this rank's rows, stores their KV, and returns their final hidden states.
 
         A rank without rows runs the model too, since the others wait for it in every collective.
         """
         if self._graphs and self._graphs.takes(len(tokens)):
             return self._graphs.forward(sequences, tokens)
-        return self.model(tokens, self.step(sequences, peers))
+        return self.model(tokens, self.step(sequences, peers, exchange=exchange))
 
-    def step(self, sequences: Sequence[SequenceRows], peers: Collectives | None = None, mask: Mask = causal) -> Step:
-        return PackedStep(sequences, self.pool, self.backend, self.advance, peers, mask)
+    def step(
+        self,
+        sequences: Sequence[SequenceRows],
+        peers: Collectives | None = None,
+        mask: Mask = causal,
+        exchange: RowExchange | None = None,
+    ) -> Step:
+        return PackedStep(sequences, self.pool, self.backend, self.advance, peers, mask, exchange)
+
+    def exchange(self, peers: Collectives | None, rows_of: Callable[[int], int]) -> RowExchange | None:
+        """For a step in which each rank owns that many rows, if the group has divided the weights."""
+        if not (peers and self.model.sharded):
+            return None
+        return RowExchange(peers, [rows_of(rank) for rank in range(peers.shard.ranks)], self.device)
 
     def identity(self, checkpoint: Checkpoint, settings: Settings, pages: int, page_tokens: int) -> Identity:
-        layout = self.pool.layout
+        layout, shards = self.pool.layout, self.model.dense_shards
+        # Dense MLPs round by their number of shards, so groups that promise the same bits must cut them alike.
+        cut = f", with dense MLPs in {shards} shards" if settings.same_bits and shards > 1 else ""
         own = {
             "weights": self.model.version,
             "dtype": self.backend.ops.dtype,
             "kv_layout": layout,
-            "same_bits": settings.same_bits,
+            "same_bits": f"{settings.same_bits}{cut}",
             "model_impl": settings.model_impl,
         }
         fingerprint = checkpoint.fingerprint() | {name: str(value) for name, value in own.items()}

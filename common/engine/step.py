@@ -15,6 +15,7 @@ from common.engine.batch import SequenceRows, Visibility, causal, flatten
 from common.engine.pool import KvPool, unpack
 from common.engine.recurrence import Recurrence, Rule, plan_recurrence
 from common.engine.transfer.gather import GatheredPages
+from common.engine.transfer.rows import RowExchange
 from common.group.collectives import Collectives
 
 Mask = Callable[[Sequence[SequenceRows], int, int], Visibility]
@@ -36,6 +37,13 @@ class Step(ABC):
         self._attention: dict[int, Attention] = {}
         self._selection: Selection | None = None
         self._recurrence: Recurrence | None = None
+        self._exchange: RowExchange | None = None
+
+    @property
+    def exchange(self) -> RowExchange:
+        """The way to weights that the group has divided."""
+        assert self._exchange
+        return self._exchange
 
     def stored(self, layer: int) -> tuple[dict[str, Tensor], Tensor]:
         """The layer's tensors in this rank's pool, and the slot in them of each row."""
@@ -89,6 +97,7 @@ class PackedStep(Step):
         advance: Callable[[], None],
         peers: Collectives | None = None,
         mask: Mask = causal,
+        exchange: RowExchange | None = None,
     ) -> None:
         shard, to_device = peers.shard if peers else Shard(), backend.device.to_device
         slots = {}
@@ -96,7 +105,7 @@ class PackedStep(Step):
             own = [shard.slots(rows.local_positions, rows.pages_for(window), pool.page_slots) for rows in sequences]
             slots[window] = to_device(np.concatenate([np.empty(0, np.int64), *own]))
         super().__init__(pool, to_device(flatten([rows.local_positions for rows in sequences])), slots, advance)
-        self._ops, self._mask = backend.ops.attention, mask
+        self._ops, self._mask, self._exchange = backend.ops.attention, mask, exchange
         self._gathered = GatheredPages(sequences, pool, backend.device, peers) if peers else None
         self._sequences = self._gathered.sequences if self._gathered else sequences
         self._page_tokens = pool.page_slots * shard.ranks

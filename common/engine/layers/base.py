@@ -17,6 +17,11 @@ class Source(NamedTuple):
     write: Callable[[Tensor], object] | None
     share: tuple[slice, ...] = ()
 
+    def cut(self, own: range, dim: int = 0) -> "Source":
+        """For a rank that holds only this run of the tensor."""
+        share = *[slice(None)] * dim, slice(own.start, own.stop)
+        return self._replace(write=self.write if own else None, share=share)
+
 
 def parameter(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)

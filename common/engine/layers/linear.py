@@ -80,6 +80,33 @@ class FusedLinear(Linear):
             first += count
 
 
+class OutputShare(Linear):
+    """Of each of several products of one input, which have `total` outputs, the run that this rank holds."""
+
+    def __init__(self, ops: Operators, inputs: int, total: int, own: range, parts: Sequence[str], bias: bool) -> None:
+        super().__init__(ops, inputs, len(parts) * len(own), bias)
+        self._total, self._own, self._parts = total, own, parts
+
+    def sources(self, path: str) -> Iterator[Source]:
+        for index, part in enumerate(self._parts):
+            for source in self._sources_of(sibling(path, part), index * len(self._own), self._total):
+                yield source.cut(self._own)
+
+
+class InputShare(Linear):
+    """The run of a product's `total` inputs that this rank holds. The ranks' outputs add up, so one has the bias."""
+
+    def __init__(self, ops: Operators, total: int, own: range, outputs: int, bias: bool) -> None:
+        super().__init__(ops, len(own), outputs, bias and own.stop == total)
+        self._total, self._own, self._biased = total, own, bias
+
+    def sources(self, path: str) -> Iterator[Source]:
+        weight, *bias = super().sources(path)
+        yield weight._replace(shape=(self.outputs, self._total)).cut(self._own, dim=1)
+        if self._biased:
+            yield from bias or [Source(f"{path}.bias", (self.outputs,), None)]
+
+
 class TransposedLinear(Linear):
     """Checkpoints hold its weight as [inputs, outputs]."""
 

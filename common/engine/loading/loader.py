@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from common.cache.pages import Shard
 from common.checkpoint import Checkpoint
-from common.engine.backends.backend import Backend
+from common.engine.backends.backend import Backend, Operators
 from common.engine.loading.family import family_of
 from common.engine.loading.tensors import TensorFiles, random_tensor
 from common.engine.models.base import Model
@@ -16,9 +17,12 @@ from splitfill.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_ALONE = Shard()
 
-def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> Model:
-    model = _with_weights(checkpoint, backend, settings)
+
+def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard = _ALONE) -> Model:
+    """`shard` is the worker's place in its group."""
+    model = _with_weights(checkpoint, backend, settings, shard)
     if uneven := model.examine(backend):
         cause = f"transformers' layers use torch's {', '.join(uneven)}, whose rounding depends on the batch"
         if settings.same_bits:
@@ -27,9 +31,18 @@ def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> 
     return model
 
 
-def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> Model:
+def build_model(checkpoint: Checkpoint, ops: Operators, settings: Settings, shard: Shard, untie: bool = False) -> Model:
+    """On `meta`."""
     family = family_of(checkpoint, settings)
-    model = family(backend.ops, family.read_config(checkpoint.config, settings))
+    config = family.read_config(checkpoint.config, settings)
+    model = family(ops, replace(config, tied=False) if untie else config)
+    if settings.shard_weights and shard.ranks > 1:
+        model.keep_share(shard)
+    return model
+
+
+def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard) -> Model:
+    model = build_model(checkpoint, backend.ops, settings, shard)
     model.check_head_dim(backend)
     if settings.same_bits and backend.device.is_card and model.has_wide_products:
         raise StartupError(
@@ -42,7 +55,7 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings) 
         with checkpoint.files.unchanged():
             files = TensorFiles(checkpoint.files.weights, checkpoint.quantization, backend.device.torch)
             if model.config.tied and _has_own_head(files, model):  # as in transformers, the file wins
-                model = family(backend.ops, replace(model.config, tied=False))
+                model = build_model(checkpoint, backend.ops, settings, shard, untie=True)
             model.version = checkpoint.files.weight_version()
             return _read_weights(model, files, backend.device.torch)
     except torch.OutOfMemoryError:

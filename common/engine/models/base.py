@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.cache.pages import Shard
 from common.cache.state import LayerState, RecurrentState
 from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
 from common.engine.layers.linear import MatrixModule
+from common.engine.layers.mlp import GatedMlp, RoutedExperts
 from common.engine.loading.sources import Sources
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
@@ -44,12 +46,30 @@ class Model(Module):
         self.config = config
         # Names the weights that it holds.
         self.version = ""
+        # Whether its steps need an exchange of rows, and into how many parts its dense MLPs are cut.
+        self.sharded, self.dense_shards = False, 1
         self.lm_head = None if config.tied else MatrixModule(ops, config.vocab_size, config.hidden_size)
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> ModelConfig:
         """From transformers' config. A value that would change the scores is refused unless it is implemented."""
         raise NotImplementedError
+
+    def keep_share(self, shard: Shard) -> None:
+        """Before it has memory: this rank keeps its share of the experts or, if there are none, of the dense MLPs.
+
+        Beside experts, dense MLPs are a small part of a model. Left whole, they keep its bits at any number of ranks.
+        """
+        experts = [module for module in self.modules() if isinstance(module, RoutedExperts)]
+        dense = [] if experts else [module for module in self.modules() if isinstance(module, GatedMlp)]
+        if not (experts or dense):
+            raise StartupError(
+                "--shard-weights cannot divide GPT-2, or a model that runs on transformers' layers. Leave it out; "
+                "docs/large-models.md lists the families."
+            )
+        for module in (*experts, *dense):
+            module.keep_share(shard)
+        self.sharded, self.dense_shards, self.capturable = True, shard.ranks if dense else 1, False
 
     def allocate(self, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
         """Gives the parameters memory. `stored` has the type in which each source will come."""

@@ -23,6 +23,7 @@ from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
 from common.engine.models.llama import PreNormModel
+from common.engine.step import Step
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
@@ -126,9 +127,9 @@ class _Moe(Module):
         shared_size = config.shared_experts * config.experts.inner_size
         self.shared_experts = GatedMlp(ops, hidden_size, shared_size, "silu") if shared_size else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed = self.experts(x, *self._route(self._rowwise.activate(self.gate(x), "sigmoid")))
-        return self._rowwise.add(routed, self.shared_experts(x)) if self.shared_experts else routed
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        routed = self.experts(x, *self._route(self._rowwise.activate(self.gate(x), "sigmoid")), step)
+        return self._rowwise.add(routed, self.shared_experts(x, step)) if self.shared_experts else routed
 
     def _route(self, affinities: Tensor) -> tuple[Tensor, Tensor]:
         """A row takes its experts from the few groups whose two best score highest."""

@@ -35,7 +35,7 @@ class DiffusionGemma(Gemma):
 
     def denoise(self, tokens: Tensor, soft_embeddings: Tensor, step: Step) -> Tensor:
         """Final hidden states, each of which predicts its own position. The first step's soft embeddings are zero."""
-        x = self._rowwise.add(self.embed_tokens(tokens), self.self_conditioning(soft_embeddings))
+        x = self._rowwise.add(self.embed_tokens(tokens), self.self_conditioning(soft_embeddings, step))
         return self._run(self._rowwise.rms_norm(x, None, self._norm_eps), step, self.layers)
 
     def soft_embeddings(self, probabilities: Tensor) -> Tensor:
@@ -65,5 +65,5 @@ class _SelfConditioning(GatedMlp):
         super().__init__(ops, config.hidden_size, config.inner_size, "gelu_tanh")
         self.pre_norm = config.norm(ops)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.pre_norm(x))
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return super().forward(self.pre_norm(x), step)

@@ -54,10 +54,10 @@ class GemmaLayer(Loadable):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         x = self._add(x, self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), step)))
-        return self._add(x, self.post_feedforward_layernorm(self.feed_forward(x)))
+        return self._add(x, self.post_feedforward_layernorm(self.feed_forward(x, step)))
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self.mlp(self.pre_feedforward_layernorm(x))
+    def feed_forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.mlp(self.pre_feedforward_layernorm(x), step)
 
 
 class Gemma(Model):

@@ -105,12 +105,12 @@ class Gemma4Layer(GemmaLayer):
         gated = self._gelu(self.per_layer_input_gate(x)).mul_(own_input)
         return self._add(x, self.post_per_layer_input_norm(self.per_layer_projection(gated)))
 
-    def feed_forward(self, x: Tensor) -> Tensor:
+    def feed_forward(self, x: Tensor, step: Step) -> Tensor:
         """Experts work beside the MLP, on the same input."""
-        dense = super().feed_forward(x)
+        dense = super().feed_forward(x, step)
         if not self._has_experts:
             return dense
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router.route(x))
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router.route(x), step)
         return self._add(self.post_feedforward_layernorm_1(dense), self.post_feedforward_layernorm_2(routed))
 
 

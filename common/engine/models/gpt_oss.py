@@ -9,13 +9,14 @@ from torch import Tensor
 from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
-from common.engine.layers.base import Loadable, Module, Source, parameter
+from common.engine.layers.base import Module, Source, parameter
 from common.engine.layers.linear import Linear, MatrixModule
-from common.engine.layers.mlp import ExpertsConfig, softmax_top_k
+from common.engine.layers.mlp import ExpertsConfig, RoutedExperts, softmax_top_k
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
 from common.engine.models.llama import PreNormModel
+from common.engine.step import Step
 from splitfill.settings import Settings
 
 
@@ -75,24 +76,28 @@ class _Moe(Module):
         self.router = Linear(ops, config.hidden_size, config.experts.count, bias=True, wide=True)
         self.experts = _Experts(ops, config)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, *softmax_top_k(self.router(x), self._config))
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.experts(x, *softmax_top_k(self.router(x), self._config), step)
 
 
-class _Experts(Loadable):
+class _Experts(RoutedExperts):
     def __init__(self, ops: Operators, config: GptOssConfig) -> None:
-        super().__init__()
-        self._ops, self._alpha, self._limit = ops, config.swiglu_alpha, config.swiglu_limit
-        count, hidden, inner = config.experts.count, config.hidden_size, config.experts.inner_size
-        self.row_width = config.experts.per_token * max(2 * inner, hidden)
-        self.gate_up_proj = _TransposedStack(ops, count, 2 * inner, hidden)
-        self.down_proj = _TransposedStack(ops, count, hidden, inner)
-        self.gate_up_proj_bias = parameter(count, 2 * inner, dtype=ops.dtype)
-        self.down_proj_bias = parameter(count, hidden, dtype=ops.dtype)
+        super().__init__(ops, config.experts, config.hidden_size)
+        self._alpha, self._limit = config.swiglu_alpha, config.swiglu_limit
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        if not len(x):
-            return x
+    def sources(self, path: str) -> Iterator[Source]:
+        for bias in super().sources(path):
+            yield bias._replace(shape=(self._config.count, bias.shape[1])).cut(self._own)
+
+    def _hold(self, own: range) -> None:
+        ops, count, hidden, inner = self._ops, self._config.count, self._hidden_size, self._config.inner_size
+        self._own = own
+        self.gate_up_proj = _TransposedStack(ops, count, own, 2 * inner, hidden)
+        self.down_proj = _TransposedStack(ops, count, own, hidden, inner)
+        self.gate_up_proj_bias = parameter(len(own), 2 * inner, dtype=ops.dtype)
+        self.down_proj_bias = parameter(len(own), hidden, dtype=ops.dtype)
+
+    def _mix(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         mlp = self.gate_up_proj.matrix, self._swiglu, self.down_proj.matrix
         return self._ops.gemm.experts(x, chosen, shares, *mlp, biases=(self.gate_up_proj_bias, self.down_proj_bias))
 
@@ -104,8 +109,12 @@ class _Experts(Loadable):
 class _TransposedStack(MatrixModule):
     """Checkpoints hold it as one tensor, [experts, inputs, outputs]."""
 
+    def __init__(self, ops: Operators, count: int, own: range, outputs: int, inputs: int) -> None:
+        super().__init__(ops, len(own), outputs, inputs)
+        self._count, self._own = count, own
+
     def sources(self, path: str) -> Iterator[Source]:
-        yield Source(path, (self._shape[0], self.inputs, self.outputs), self._write_all)
+        yield Source(path, (self._count, self.inputs, self.outputs), self._write_all).cut(self._own)
 
     def _write_all(self, values: Tensor) -> None:
         for expert, matrix in enumerate(values):

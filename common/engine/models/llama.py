@@ -41,7 +41,7 @@ class PreNormLayer(Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         x = self._add(x, self.self_attn(self.input_layernorm(x), step))
-        return self._add(x, self.mlp(self.post_attention_layernorm(x)))
+        return self._add(x, self.mlp(self.post_attention_layernorm(x), step))
 
 
 class PreNormModel(Model):
@@ -109,8 +109,8 @@ class _Moe(Module):
         self.gate = router(ops, hidden_size, config)
         self.experts = Experts(ops, config, hidden_size, "silu")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, *softmax_top_k(self.gate(x), self._config))
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.experts(x, *softmax_top_k(self.gate(x), self._config), step)
 
 
 def _windows(hf: Any) -> list[int]:

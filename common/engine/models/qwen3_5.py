@@ -107,7 +107,7 @@ class _Layer(Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         mixer = self.linear_attn if self._is_recurrent else self.self_attn
         x = self._add(x, mixer(self.input_layernorm(x), step))
-        return self._add(x, self.mlp(self.post_attention_layernorm(x)))
+        return self._add(x, self.mlp(self.post_attention_layernorm(x), step))
 
 
 class _GatedAttention(Attention):
@@ -134,9 +134,9 @@ class _Moe(Module):
         self.shared_expert = GatedMlp(ops, hidden_size, shared_size, "silu")
         self.shared_expert_gate = Linear(ops, hidden_size, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        shared = self.shared_expert(x).mul_(self._rowwise.activate(self.shared_expert_gate(x), "sigmoid"))
-        return self._rowwise.add(shared, self.experts(x, *softmax_top_k(self.gate(x), self._config)))
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        shared = self.shared_expert(x, step).mul_(self._rowwise.activate(self.shared_expert_gate(x), "sigmoid"))
+        return self._rowwise.add(shared, self.experts(x, *softmax_top_k(self.gate(x), self._config), step))
 
 
 def _experts(hf: Any, layer: int) -> ExpertsConfig | None:

@@ -82,7 +82,10 @@ class NativeGemm(GemmOps):
         bounds = torch.searchsorted(experts, torch.arange(len(down.data) + 1))
         inner = gate(self._grouped(x.index_select(0, visits // chosen.shape[1]), gate_up, bounds, biases[0]))
         outputs = self._grouped(inner, down, bounds, biases[1]).index_select(0, visits.argsort())
-        first, *others = outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]).unbind(1)
+        return self.add_parts(outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]))
+
+    def add_parts(self, parts: Tensor) -> Tensor:
+        first, *others = parts.unbind(1)
         return sum(others, first).contiguous()  # torch's own sum takes its order from the shape
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:

@@ -62,7 +62,11 @@ class GemmOps:
             gate_up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
             inner = gate(self.linear(x[own // chosen.shape[1]], gate_up.of(expert), gate_up_bias))
             outputs[own] = self.linear(inner, down.of(expert), down_bias)
-        return outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]).sum(1)
+        return self.add_parts(outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]))
+
+    def add_parts(self, parts: Tensor) -> Tensor:
+        """Adds [rows, parts, width] over its parts, as `experts` does."""
+        return parts.sum(1)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         rows = table.data.index_select(0, ids)
