@@ -30,6 +30,8 @@ class Checkpoint:
         self.model_type: str = whole.model_type
         self.architectures: list[str] | None = whole.architectures
         self.quantization = self._saved.get("quantization_config")
+        # Of the weights that are not quantised, as far as config.json says.
+        self.dtype = str(self._saved.get("dtype") or self._saved.get("torch_dtype"))
         # None unless the model makes its tokens by denoising.
         self.denoising: Schedule | None = None
         if self.model_type == "diffusion_gemma":

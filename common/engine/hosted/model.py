@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from common.cache.state import LayerState
 from common.checkpoint.config import max_model_len
 from common.engine.backends.backend import Backend, Operators
+from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.hosted import probe
 from common.engine.hosted.attention import MaskRule, StepAttention, Survey
@@ -69,7 +70,7 @@ class Hosted(Model):
     def sources(self) -> Sources:
         return ConvertedSources(self, self._held, build(self.config.hf, self._ops.dtype, self.config.tied))
 
-    def allocate(self, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
+    def allocate(self, device: torch.device, stored: Mapping[str, Format]) -> None:
         self._decoder.compute_buffers(device)
         super().allocate(device, stored)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from common.engine.backends.backend import Operators
+from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import GemmOps, Matrix
 from common.engine.hosted.errors import UnsupportedError
 from common.engine.layers.base import Loadable, Source, parameter
@@ -75,12 +76,14 @@ class _Transposed:
 
 def _linear(x: Tensor, weight: StandIn, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
-        bias = bias.to(weight.matrix.data.dtype if x.is_cuda else x.dtype)
+        bias = bias.to(weight.matrix.data.dtype if x.is_cuda and not weight.matrix.format else x.dtype)
     out = weight.gemm.linear(x.reshape(-1, weight.matrix.inputs), weight.matrix, bias)
     return out.to(x.dtype).view(*x.shape[:-1], -1)
 
 
 def _embed(ids: Tensor, table: StandIn) -> Tensor:
+    if table.matrix.format:
+        raise UnsupportedError("it looks up rows of a quantised matrix")
     if not ids.is_cuda and int(ids.max()) >= table.matrix.outputs:  # the C kernel would read past the end
         raise UnsupportedError(f"it looks up row {int(ids.max())} in a table of {table.matrix.outputs}")
     return table.gemm.embed(ids.reshape(-1).long(), table.matrix).view(*ids.shape, -1)
@@ -89,25 +92,27 @@ def _embed(ids: Tensor, table: StandIn) -> Tensor:
 class HeldMatrix(MatrixModule):
     """A matrix, or a stack with one for each expert."""
 
-    def __init__(self, ops: Operators, places: Sequence[Place], like: Tensor) -> None:
+    def __init__(self, ops: Operators, places: Sequence[Place], like: Tensor, head: nn.Module) -> None:
         owner = places[0].module
         self.transposed = isinstance(owner, Conv1D) or (like.ndim == 3 and bool(owner.is_transposed))
         routes = type(owner).__name__.endswith(("Router", "Gate"))  # a rounding error there swaps a whole expert
         super().__init__(ops, *(like.mT if self.transposed else like).shape, wide=routes and like.ndim == 2)
         self.places, self.name, self._ops, self._given_shape = places, unwrapped(places[0].name), ops, like.shape
         self.parts = _STACKS[places[0].attribute] if like.ndim == 3 else 0
+        self.is_linear = like.ndim == 3 or all(isinstance(place.module, nn.Linear | Conv1D) for place in places)
+        self.stays_quantised = self.is_linear and all(place.module is not head for place in places)
 
     def sources(self, path: str) -> Iterator[Source]:
         if not self.parts:
-            yield Source(self.name, tuple(self._given_shape), partial(self._write_matrix, None, 0))
+            yield Source(self.name, tuple(self._given_shape), partial(self._write, 0))
             return
         outputs = self.outputs // self.parts
         shape = (self.inputs, outputs) if self.transposed else (outputs, self.inputs)
         for expert in range(self._given_shape[0]):
             for part in range(self.parts):
-                yield Source(f"{self.name}.{expert}.{part}", shape, partial(self._write_matrix, expert, part * outputs))
+                yield Source(f"{self.name}.{expert}.{part}", shape, partial(self._write, part * outputs, index=expert))
 
-    def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
+    def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
         super().allocate(path, device, stored)
         # NaN, so that any use of its own values shows in the probe.
         blank = torch.full((), torch.nan, dtype=self._ops.dtype, device=device).expand(self._given_shape)
@@ -115,10 +120,6 @@ class HeldMatrix(MatrixModule):
         stand_in.gemm, stand_in.matrix = self._ops.gemm, self.matrix
         for place in self.places:
             place.put(stand_in)
-
-    def _write_matrix(self, expert: int | None, first: int, values: Tensor) -> None:
-        matrix = self.matrix if expert is None else self.matrix.of(expert)
-        self._ops.gemm.write(matrix, first, values.T if self.transposed else values)
 
 
 class HeldTensor(Loadable):
@@ -129,9 +130,9 @@ class HeldTensor(Loadable):
         self.values = parameter(*like.shape, dtype=dtype)
 
     def sources(self, path: str) -> Iterator[Source]:
-        yield Source(self.name, tuple(self.values.shape), lambda values: self.values.copy_(values))
+        yield Source(self.name, tuple(self.values.shape), lambda values: self.values.copy_(values.read()))
 
-    def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
+    def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
         super().allocate(path, device, stored)
         for place in self.places:
             place.put(self.values)
@@ -147,7 +148,7 @@ def hold_weights(ops: Operators, model: Any) -> list[HeldMatrix | HeldTensor]:
     for shared in places.values():
         (name, module, attribute), like = shared[0], tensors[shared[0].name]
         if (like.ndim == 2 and attribute == "weight") or (attribute in _STACKS and hasattr(module, "has_gate")):
-            held.append(HeldMatrix(ops, shared, like))
+            held.append(HeldMatrix(ops, shared, like, model.get_output_embeddings()))
         else:
             wide = any(part in name for part in model._keep_in_fp32_modules_strict or ())
             held.append(HeldTensor(shared, like, torch.float32 if wide else like.dtype))

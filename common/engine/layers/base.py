@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from common.engine.backends.formats import Format
+from common.engine.loading.stored import StoredTensor
+
 
 class Source(NamedTuple):
     """A tensor of a checkpoint, and how it is written in place."""
@@ -14,7 +17,7 @@ class Source(NamedTuple):
     name: str
     shape: tuple[int, ...]
     # Takes `tensor[share]`. None where other ranks hold all of it, so that it is checked and never read.
-    write: Callable[[Tensor], object] | None
+    write: Callable[[StoredTensor], object] | None
     share: tuple[slice, ...] = ()
 
     def cut(self, own: range, dim: int = 0) -> "Source":
@@ -44,11 +47,11 @@ class Loadable(Module):
         for name, own in self.named_parameters(recurse=False):
             yield Source(f"{path}.{name}", tuple(own.shape), partial(self._fill, name))
 
-    def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
-        """`stored` has the type of each source in the checkpoint."""
+    def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
+        """`stored` has the format of each source in the checkpoint."""
         for name, own in list(self.named_parameters(recurse=False)):
             if own.is_meta:
                 setattr(self, name, nn.Parameter(torch.empty(own.shape, dtype=own.dtype, device=device), False))
 
-    def _fill(self, name: str, values: Tensor, first: int = 0) -> None:
-        self.get_parameter(name)[first : first + len(values)].copy_(values)
+    def _fill(self, name: str, values: StoredTensor, first: int = 0) -> None:
+        self.get_parameter(name)[first : first + len(values)].copy_(values.read())

@@ -14,6 +14,7 @@ from common.engine.layers.base import Loadable, Source, parameter
 from common.engine.layers.linear import Linear
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.regrouped import RegroupedLinear, Rows, by_head
+from common.engine.loading.stored import StoredTensor
 from common.engine.step import Step
 
 
@@ -61,13 +62,13 @@ class GatedDeltaNet(Loadable):
         for name in ("A_log", "dt_bias"):
             yield Source(f"{path}.{name}", (self.A_log.numel(),), partial(self._write_flat, name))
 
-    def _write_convolution(self, values: Tensor) -> None:
+    def _write_convolution(self, values: StoredTensor) -> None:
         heads, taps, _ = self.convolution.shape
-        parts = torch.split(values, [heads * width for width in _widths(self._config.shape)])
+        parts = torch.split(values.read(), [heads * width for width in _widths(self._config.shape)])
         self.convolution.copy_(torch.cat([part.reshape(heads, -1, taps) for part in parts], 1).mT)
 
-    def _write_flat(self, name: str, values: Tensor) -> None:
-        self.get_parameter(name).view(-1).copy_(values)
+    def _write_flat(self, name: str, values: StoredTensor) -> None:
+        self.get_parameter(name).view(-1).copy_(values.read())
 
 
 def _widths(shape: DeltaShape) -> tuple[int, int, int]:

@@ -1,42 +1,94 @@
 """Modules around a weight matrix. The back end chooses how the matrix is stored."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
 
 from common.engine.backends.backend import Operators
+from common.engine.backends.formats import BLOCK_COLUMNS, BLOCK_ROWS, Format, Quantised
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Source, parameter
+from common.engine.loading.stored import StoredTensor, block_side
 
 
 class MatrixModule(Loadable):
     """Its weight is [outputs, inputs], or a stack of those. A `wide` one multiplies in float32 in any model."""
+
+    # Whether checkpoints hold it as [inputs, outputs].
+    transposed = False
+    # Whether it is a product's matrix, which is what a quantization_config speaks of.
+    is_linear = True
+    # Only `linear` and `experts` take quantised matrices. The others are multiplied out as they load.
+    stays_quantised = True
 
     def __init__(self, ops: Operators, *shape: int, wide: bool = False) -> None:
         super().__init__()
         self._gemm, self._shape, self.wide = ops.gemm, shape, wide
         self.outputs, self.inputs = shape[-2:]
         self.weight = parameter(*shape)
+        self.scales: nn.Parameter | None = None
+        self.quantised: Quantised | None = None
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.weight, self.outputs, self.inputs)
+        return Matrix(self.weight, self.outputs, self.inputs, self.scales, self.quantised)
 
     def sources(self, path: str) -> Iterator[Source]:
         yield Source(f"{path}.weight", self._shape, partial(self._write, 0))
 
-    def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
-        dtype = reduce(torch.promote_types, {stored[each.name] for each in self.sources(path) if len(each.shape) > 1})
-        self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self.wide), requires_grad=False)
+    def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
+        parts = [source for source in self.sources(path) if len(source.shape) > 1]
+        formats = {stored[source.name] for source in parts}
+        self.quantised = self._quantised_format(formats, parts)
+        if self.quantised:
+            tensors = self._gemm.allocate_quantised(self._shape, self.quantised)
+            self.weight, self.scales = (nn.Parameter(tensor, requires_grad=False) for tensor in tensors)
+        else:
+            dtype = reduce(torch.promote_types, [torch.float32 if isinstance(f, Quantised) else f for f in formats])
+            self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self.wide), requires_grad=False)
         super().allocate(path, device, stored)
 
-    def _write(self, first: int, values: Tensor) -> None:
-        self._gemm.write(self.matrix, first, values)
+    def _quantised_format(self, formats: set[Format], parts: Sequence[Source]) -> Quantised | None:
+        """With blocks that none of its cuts crosses. None if there are none that the back ends take."""
+        given = [each.transposed() if self.transposed else each for each in formats if isinstance(each, Quantised)]
+        kinds = {(each.codes, each.scales) for each in given}
+        if self.wide or not self.stays_quantised or len(given) < len(formats) or len(kinds) > 1:
+            return None
+        heights = (part.shape[-1 if self.transposed else -2] for part in parts if len(parts) > 1)
+        rows = math.gcd(*(each.rows for each in given), *heights, *self._row_cuts())
+        columns = block_side(math.gcd(*(each.columns for each in given)), self._columns())
+        if columns % BLOCK_COLUMNS or given[0].codes == "e5m2" or (self.transposed and given[0].codes == "int4"):
+            return None
+        return given[0]._replace(rows=1 if rows % BLOCK_ROWS else BLOCK_ROWS, columns=columns)
+
+    def _row_cuts(self) -> Iterable[int]:
+        """The starts and lengths of the runs that it takes from its sources' rows, unless it takes them whole."""
+        return ()
+
+    def _columns(self) -> range:
+        """The run that it takes from its sources' inputs."""
+        return range(self.inputs)
+
+    def _write(self, first: int, values: StoredTensor, index: int | None = None) -> None:
+        """Into the outputs from `first` on, of the matrix or of that one of the stack."""
+        matrix = self.matrix if index is None else self.matrix.of(index)
+        for row, piece in (values.mT if self.transposed else values).pieces():
+            if self.quantised:
+                self._gemm.write_quantised(matrix, first + row, *piece.read_as(self.quantised))
+            else:
+                self._gemm.write(matrix, first + row, piece.read())
+
+
+class LmHead(MatrixModule):
+    stays_quantised = False
 
 
 class Embedding(MatrixModule):
+    is_linear = stays_quantised = False
+
     def __init__(self, ops: Operators, count: int, width: int, scale: float = 1.0) -> None:
         super().__init__(ops, count, width)
         self._scale = torch.tensor(scale).to(ops.dtype).item()  # rounded to the model's type, as in training
@@ -92,6 +144,9 @@ class OutputShare(Linear):
             for source in self._sources_of(sibling(path, part), index * len(self._own), self._total):
                 yield source.cut(self._own)
 
+    def _row_cuts(self) -> Iterable[int]:
+        return self._own.start, len(self._own)
+
 
 class InputShare(Linear):
     """The run of a product's `total` inputs that this rank holds. The ranks' outputs add up, so one has the bias."""
@@ -106,13 +161,18 @@ class InputShare(Linear):
         if self._biased:
             yield from bias or [Source(f"{path}.bias", (self.outputs,), None)]
 
+    def _columns(self) -> range:
+        return self._own
+
 
 class TransposedLinear(Linear):
     """Checkpoints hold its weight as [inputs, outputs]."""
 
+    transposed = True
+
     def sources(self, path: str) -> Iterator[Source]:
         weight, *bias = super().sources(path)
-        yield Source(weight.name, weight.shape[::-1], lambda values: self._write(0, values.T))
+        yield weight._replace(shape=weight.shape[::-1])
         yield from bias
 
 

@@ -15,10 +15,12 @@ from common.engine.layers.indexer import Indexer, IndexerConfig
 from common.engine.layers.linear import FusedLinear, Linear, MatrixModule, sibling
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import Rope, RopeConfig
+from common.engine.loading.stored import StoredTensor
 from common.engine.step import Step
 
 # The norms of the two low-rank vectors do not follow rms_norm_eps.
 _LOW_RANK_EPS = 1e-6
+_Cut = Callable[[StoredTensor], StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Mla(Loadable):
         self.q_a_layernorm = RMSNorm(ops, config.query_rank, _LOW_RANK_EPS) if config.query_rank else nn.Identity()
         self.q_b_proj = Linear(ops, config.query_rank, query_size) if config.query_rank else nn.Identity()
         self.kv_a_layernorm = RMSNorm(ops, config.kv_rank, _LOW_RANK_EPS)
-        self.absorb_keys = _UpProjection(ops, config, config.kv_rank, nope_dim, lambda head: head[:nope_dim].T)
+        self.absorb_keys = _UpProjection(ops, config, config.kv_rank, nope_dim, lambda head: head[:nope_dim].mT)
         self.expand_values = _UpProjection(ops, config, config.value_dim, config.kv_rank, lambda head: head[nope_dim:])
         self.o_proj = Linear(ops, heads * config.value_dim, hidden_size)
         self.rope = Rope(ops, config.rope)
@@ -95,9 +97,9 @@ class Mla(Loadable):
 class _UpProjection(MatrixModule):
     """A matrix for each head, which `cut` takes from that head's rows of kv_b_proj."""
 
-    def __init__(
-        self, ops: Operators, config: MlaConfig, outputs: int, inputs: int, cut: Callable[[Tensor], Tensor]
-    ) -> None:
+    stays_quantised = False
+
+    def __init__(self, ops: Operators, config: MlaConfig, outputs: int, inputs: int, cut: _Cut) -> None:
         super().__init__(ops, config.heads, outputs, inputs)
         self._config, self._cut = config, cut
 
@@ -109,6 +111,6 @@ class _UpProjection(MatrixModule):
         shape = config.heads * (config.nope_dim + config.value_dim), config.kv_rank
         yield Source(sibling(path, "kv_b_proj.weight"), shape, self._write_heads)
 
-    def _write_heads(self, values: Tensor) -> None:
+    def _write_heads(self, values: StoredTensor) -> None:
         for index, head in enumerate(values.chunk(self._config.heads)):
-            self._gemm.write(self.matrix.of(index), 0, self._cut(head))
+            self._write(0, self._cut(head), index)

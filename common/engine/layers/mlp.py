@@ -25,7 +25,9 @@ _CUT_UNIT, _FINE_CUT_UNIT = 128, 32
 def divide(count: int, ranks: int, unit: int = 1) -> list[range]:
     """Each rank's run, as even as whole units allow. Some may be empty, but never the last."""
     units = -(-count // unit)
-    return [range(units * rank // ranks * unit, min(count, units * (rank + 1) // ranks * unit)) for rank in range(ranks)]
+    return [
+        range(units * rank // ranks * unit, min(count, units * (rank + 1) // ranks * unit)) for rank in range(ranks)
+    ]
 
 
 class GatedMlp(Module):
@@ -126,11 +128,8 @@ class _ExpertMatrices(MatrixModule):
         shape = self._part_outputs, self.inputs
         for expert in range(self._count):
             for index, part in enumerate(self._parts):
-                write = partial(self._write_part, expert - self._own.start, index * self._part_outputs)
+                write = partial(self._write, index * self._part_outputs, index=expert - self._own.start)
                 yield Source(sibling(path, f"{expert}.{part}.weight"), shape, write if expert in self._own else None)
-
-    def _write_part(self, expert: int, first: int, values: Tensor) -> None:
-        self._gemm.write(self.matrix.of(expert), first, values)
 
 
 def router(ops: Operators, hidden_size: int, config: ExpertsConfig) -> Linear:

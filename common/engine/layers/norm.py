@@ -6,6 +6,7 @@ from torch import Tensor
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Loadable, Source, parameter
+from common.engine.loading.stored import StoredTensor
 
 
 class RMSNorm(Loadable):
@@ -19,7 +20,10 @@ class RMSNorm(Loadable):
         return self._rowwise.rms_norm(x, self.weight, self.eps)
 
     def sources(self, path: str) -> Iterator[Source]:
-        yield Source(f"{path}.weight", (len(self.weight),), lambda values: self.weight.copy_(values).add_(self._offset))
+        yield Source(f"{path}.weight", (len(self.weight),), self._write)
+
+    def _write(self, values: StoredTensor) -> None:
+        self.weight.copy_(values.read()).add_(self._offset)
 
 
 class LayerNorm(Loadable):

@@ -1,15 +1,14 @@
 """A product whose outputs a checkpoint has in another order, or in several tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch import Tensor
-
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Source
 from common.engine.layers.linear import Linear, sibling
+from common.engine.loading.stored import StoredTensor
 
 
 class Rows(NamedTuple):
@@ -41,7 +40,10 @@ class RegroupedLinear(Linear):
             if self.bias is not None:
                 yield Source(sibling(path, f"{name}.bias"), (total,), partial(self._take, name))
 
-    def _take(self, projection: str, values: Tensor) -> None:
+    def _row_cuts(self) -> Iterable[int]:
+        return (cut for run in self._runs for cut in (run.first, run.length))
+
+    def _take(self, projection: str, values: StoredTensor) -> None:
         for run, at in zip(self._runs, accumulate((run.length for run in self._runs), initial=0), strict=False):
             if run.projection == projection:
                 own = values[run.first : run.first + run.length]

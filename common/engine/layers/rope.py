@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common.engine.backends.backend import Operators
+from common.engine.backends.formats import Format
 from common.engine.layers.base import Loadable
 from common.engine.step import Step
 from splitfill.errors import StartupError
@@ -28,7 +29,7 @@ class Rope(Loadable):
         self._rowwise, self._config = ops.rowwise, config
         self._frequencies = torch.tensor(config.frequencies)
 
-    def allocate(self, path: str, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
+    def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
         self._frequencies = self._frequencies.to(device)
 
     def forward(self, step: Step) -> Tensor:

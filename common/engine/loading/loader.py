@@ -1,7 +1,7 @@
 """Builds a checkpoint's model on `meta`, checks every tensor against it, and only then gives it memory and weights."""
 
 import logging
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -9,8 +9,12 @@ import torch
 from common.cache.pages import Shard
 from common.checkpoint import Checkpoint
 from common.engine.backends.backend import Backend, Operators
+from common.engine.backends.formats import Format
 from common.engine.loading.family import family_of
-from common.engine.loading.tensors import TensorFiles, random_tensor
+from common.engine.loading.implied import random_tensor, stored_formats
+from common.engine.loading.schemes import read_scheme
+from common.engine.loading.stored import StoredTensor
+from common.engine.loading.tensors import open_tensors
 from common.engine.models.base import Model
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
@@ -34,7 +38,7 @@ def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings, sha
 def build_model(checkpoint: Checkpoint, ops: Operators, settings: Settings, shard: Shard, untie: bool = False) -> Model:
     """On `meta`."""
     family = family_of(checkpoint, settings)
-    config = family.read_config(checkpoint.config, settings)
+    config = replace(family.read_config(checkpoint.config, settings), scheme=read_scheme(checkpoint.quantization))
     model = family(ops, replace(config, tied=False) if untie else config)
     if settings.shard_weights and shard.ranks > 1:
         model.keep_share(shard)
@@ -51,13 +55,13 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
         )
     try:
         if settings.random_weights:
-            return _draw_weights(model, backend.device.torch)
+            return _draw_weights(model, checkpoint, backend.device.torch)
         with checkpoint.files.unchanged():
-            files = TensorFiles(checkpoint.files.weights, checkpoint.quantization, backend.device.torch)
-            if model.config.tied and _has_own_head(files, model):  # as in transformers, the file wins
+            tensors = open_tensors(checkpoint.files.weights)
+            if model.config.tied and _has_own_head(model, tensors):  # as in transformers, the file wins
                 model = build_model(checkpoint, backend.ops, settings, shard, untie=True)
             model.version = checkpoint.files.weight_version()
-            return _read_weights(model, files, backend.device.torch)
+            return _read_weights(model, tensors, backend.device.torch)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The weights of {checkpoint.name} do not fit this worker's share of {backend.device.torch}. Every worker "
@@ -65,30 +69,44 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
         ) from None
 
 
-def _draw_weights(model: Model, device: torch.device) -> Model:
-    model.allocate(device, defaultdict(lambda: torch.bfloat16))
+def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
+    """Reads no values. Gives the tensors that the model takes, and the formats for `Model.allocate`."""
+    taken, stored = [], {}
+    for name, tensor in model.pairing.pair(tensors).items():
+        other = next(model.pairing.other_halves(name, tensor.format), None)
+        if other and model.sources.matters(name):
+            raise StartupError(f"The checkpoint has {name}, but not {other}. Download or quantise it again.")
+        if matches := model.sources.match(name, tensor):
+            taken.append(tensor)
+            stored |= {source.name: part.format for source, part in matches}
+    if missing := next((name for name in model.sources.by_name if name not in stored), None):
+        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
+    return taken, stored
+
+
+def _read_weights(model: Model, tensors: Mapping[str, StoredTensor], device: torch.device) -> Model:
+    taken, stored = check_tensors(model, tensors)
+    model.allocate(device, stored)
+    for tensor in taken:
+        model.load(tensor.name, tensor)
+    return model
+
+
+def _draw_weights(model: Model, checkpoint: Checkpoint, device: torch.device) -> Model:
+    model.allocate(device, formats := stored_formats(model, checkpoint))
     for name, (source, *_) in model.sources.by_name.items():
-        model.load(name, random_tensor(name, source.shape, device))
+        model.load(name, random_tensor(name, source.shape, formats[name], device))
     model.version = "random"
     return model
 
 
-def _read_weights(model: Model, files: TensorFiles, device: torch.device) -> Model:
-    matches = {name: model.sources.match(name, header) for name, header in files.headers()}
-    stored = {source.name: part.dtype for parts in matches.values() for source, part in parts}
-    if missing := next((name for name in model.sources.by_name if name not in stored), None):
-        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
-    model.allocate(device, stored)
-    for name in filter(matches.get, matches):
-        model.load(name, files.read(name))
-    return model
-
-
-def _has_own_head(files: TensorFiles, model: Model) -> bool:
+def _has_own_head(model: Model, tensors: Mapping[str, StoredTensor]) -> bool:
     """Whether the checkpoint has two tensors for the tied embedding, and they differ."""
-    names = [
-        name
-        for name, header in files.headers()
-        if any(source.name == model.embedding_name for source, _ in model.sources.match(name, header))
+    both = [
+        tensor
+        for tensor in check_tensors(model, tensors)[0]
+        if any(source.name == model.embedding_name for source, _ in model.sources.match(tensor.name, tensor))
     ]
-    return len(names) > 1 and not torch.equal(files.read(names[0]), files.read(names[1]))
+    return len(both) > 1 and not all(
+        torch.equal(piece.read(), both[1][first : first + len(piece)].read()) for first, piece in both[0].pieces()
+    )

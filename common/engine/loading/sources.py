@@ -4,16 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from common.engine.layers.base import Loadable, Source
+from common.engine.loading.stored import StoredTensor
 from splitfill.errors import StartupError
 
 # What checkpoints put before the names of the language model's own tensors. A base model's has none of it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|decoder)\.)+")
 _UNUSED = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|attn\.bias|attn\.masked_bias)$"  # buffers that older code saved
-    r"|\.(input|activation|q|k|v|kv|prob)_scale$"  # activations and KV are never quantised here
+    r"|[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"  # activations and KV are never quantised here
     r"|^encoder\.language_model\."  # DiffusionGemma's tied copies of its layers
 )
 HEAD = "lm_head.weight"
@@ -38,11 +40,11 @@ class Sources:
         self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
         self._owners = set(map(_owner, self.by_name))
 
-    def match(self, name: str, tensor: Tensor) -> list[tuple[Source, Tensor]]:
-        """Each source that the tensor fills, with its part. Checks it, and reads no value, so it may be on `meta`."""
+    def match(self, name: str, tensor: StoredTensor) -> list[tuple[Source, StoredTensor]]:
+        """Each source that the tensor fills, with its part. Checks it, and reads no value."""
         matches, whole = [], self._aliases.get(unwrapped(name), unwrapped(name))
         for own, part in [(whole, tensor)] if whole in self.by_name else _parts(whole, tensor):
-            if own not in self.by_name and self._matters(own):
+            if own not in self.by_name and self.matters(own):
                 raise StartupError(
                     f"The checkpoint has {name}, but config.json gives the model no place for it. "
                     "Check that config.json belongs to these weights."
@@ -53,18 +55,25 @@ class Sources:
                         f"{name} has shape {tuple(part.shape)}, but config.json implies {source.shape}. "
                         "Check that config.json belongs to these weights."
                     )
-                if not part.is_floating_point():
-                    raise StartupError(f"{name} holds integers. Use the unquantised checkpoint.")
-                if part.itemsize == 1:
-                    raise StartupError(
-                        f"{name} is {part.dtype}, but config.json gives no scales for it. "
-                        "Restore its quantization_config, or use the unquantised checkpoint."
-                    )
+                if isinstance(part.format, torch.dtype):
+                    _check_plain(name, part.format)
                 matches.append((source, part))
         return matches
 
-    def _matters(self, name: str) -> bool:
+    def matters(self, name: str) -> bool:
+        """Whether a tensor of this name would change the scores."""
+        name = unwrapped(name)
         return _owner(name) in self._owners and not _UNUSED.search(name) and not name.startswith(self._unused)
+
+
+def _check_plain(name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point:
+        raise StartupError(f"{name} holds integers. Use a format that docs/quantisation.md lists.")
+    if dtype.itemsize == 1:
+        raise StartupError(
+            f"{name} is {dtype}, but config.json gives no scales for it. "
+            "Restore its quantization_config, or use the unquantised checkpoint."
+        )
 
 
 def _owner(name: str) -> str:
@@ -72,7 +81,7 @@ def _owner(name: str) -> str:
     return re.sub(r"(.*?\.\d+|[^.]*)\..*", r"\1", name, count=1)
 
 
-def _parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     """Some checkpoints hold all experts in one tensor."""
     experts, _, stacked = name.rpartition(".")
     if not (experts.endswith("experts") and stacked in ("gate_up_proj", "down_proj") and tensor.ndim == 3):
@@ -80,5 +89,5 @@ def _parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         return
     parts = ["gate_proj", "up_proj"] if stacked == "gate_up_proj" else [stacked]
     for expert, matrix in enumerate(tensor):
-        for part, values in zip(parts, matrix.tensor_split(len(parts)), strict=True):
+        for part, values in zip(parts, matrix.chunk(len(parts)), strict=True):
             yield f"{experts}.{expert}.{part}.weight", values

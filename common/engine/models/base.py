@@ -11,11 +11,15 @@ from torch import Tensor
 from common.cache.pages import Shard
 from common.cache.state import LayerState, RecurrentState
 from common.engine.backends.backend import Backend, Operators
+from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import MatrixModule
+from common.engine.layers.linear import LmHead, MatrixModule
 from common.engine.layers.mlp import GatedMlp, RoutedExperts
+from common.engine.loading.pairing import Pairing
+from common.engine.loading.schemes import Scheme
 from common.engine.loading.sources import Sources
+from common.engine.loading.stored import StoredTensor
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
@@ -27,6 +31,8 @@ class ModelConfig:
     # Whether the head is the embedding.
     tied: bool
     logit_cap: float = 0.0
+    # How its checkpoint is quantised.
+    scheme: Scheme | None = None
 
 
 class Model(Module):
@@ -46,9 +52,10 @@ class Model(Module):
         self.config = config
         # Names the weights that it holds.
         self.version = ""
+        self.pairing = Pairing(config.scheme)
         # Whether its steps need an exchange of rows, and into how many parts its dense MLPs are cut.
         self.sharded, self.dense_shards = False, 1
-        self.lm_head = None if config.tied else MatrixModule(ops, config.vocab_size, config.hidden_size)
+        self.lm_head = None if config.tied else LmHead(ops, config.vocab_size, config.hidden_size)
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> ModelConfig:
@@ -71,18 +78,23 @@ class Model(Module):
             module.keep_share(shard)
         self.sharded, self.dense_shards, self.capturable = True, shard.ranks if dense else 1, False
 
-    def allocate(self, device: torch.device, stored: Mapping[str, torch.dtype]) -> None:
-        """Gives the parameters memory. `stored` has the type in which each source will come."""
+    def allocate(self, device: torch.device, stored: Mapping[str, Format]) -> None:
+        """Gives the parameters memory. `stored` has the format in which each source will come."""
         for path, module in self.named_modules():
             if isinstance(module, Loadable):
                 module.allocate(path, device, stored)
 
     @torch.inference_mode()
-    def load(self, name: str, tensor: Tensor) -> None:
+    def load(self, name: str, tensor: Tensor | StoredTensor) -> None:
         """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid.
 
-        A tied head and its embedding are two names for one parameter.
+        A tied head and its embedding are two names for one parameter. A quantised matrix changes once both its codes
+        and its scales have come, in either order.
         """
+        if isinstance(tensor, Tensor):
+            for whole in self.pairing.take(name, tensor):
+                self.load(whole.name, whole)
+            return
         if not (matches := self.sources.match(name, tensor)):
             raise StartupError(f"The model has no tensor {name}. Use the names that its checkpoint has.")
         for source, part in matches:

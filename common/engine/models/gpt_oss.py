@@ -13,6 +13,7 @@ from common.engine.layers.base import Module, Source, parameter
 from common.engine.layers.linear import Linear, MatrixModule
 from common.engine.layers.mlp import ExpertsConfig, RoutedExperts, softmax_top_k
 from common.engine.layers.rope import read_rope
+from common.engine.loading.stored import StoredTensor
 from common.engine.models.base import ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
 from common.engine.models.llama import PreNormModel
@@ -109,6 +110,8 @@ class _Experts(RoutedExperts):
 class _TransposedStack(MatrixModule):
     """Checkpoints hold it as one tensor, [experts, inputs, outputs]."""
 
+    transposed = True
+
     def __init__(self, ops: Operators, count: int, own: range, outputs: int, inputs: int) -> None:
         super().__init__(ops, len(own), outputs, inputs)
         self._count, self._own = count, own
@@ -116,6 +119,6 @@ class _TransposedStack(MatrixModule):
     def sources(self, path: str) -> Iterator[Source]:
         yield Source(path, (self._count, self.inputs, self.outputs), self._write_all).cut(self._own)
 
-    def _write_all(self, values: Tensor) -> None:
+    def _write_all(self, values: StoredTensor) -> None:
         for expert, matrix in enumerate(values):
-            self._gemm.write(self.matrix.of(expert), 0, matrix.T)
+            self._write(0, matrix, expert)

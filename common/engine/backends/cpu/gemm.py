@@ -11,12 +11,16 @@ from torch import Tensor
 
 from common.engine.backends.cpu.kernels import Kernels
 from common.engine.backends.device import Device
+from common.engine.backends.formats import Quantised
 from common.engine.backends.reference.gemm import ExpertBiases, GemmOps, Matrix
 
 # As in c/.
 _PANEL, _DEPTH, _AMX_ROWS = 16, 32, 16
 _FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-_REGION_BYTES = 64 << 20
+_CODES, _SCALE_FORMATS = {"e4m3": 3, "int4": 4, "e2m1": 5}, _FORMATS | {torch.uint8: 6}
+_WORDS = {2: torch.int16, 4: torch.int32}
+_NO_SCALES = None, 0, 0, 0
+_REGION_BYTES, _LINE_BYTES = 64 << 20, 64
 
 
 class NativeGemm(GemmOps):
@@ -26,35 +30,29 @@ class NativeGemm(GemmOps):
         self._region = torch.empty(0, dtype=torch.uint8)
 
     def allocate(self, shape: tuple[int, ...], stored: torch.dtype, wide: bool) -> Tensor:
-        """Streaming weights through small pages is bound by the TLB, so matrices share regions of huge ones."""
         dtype = stored if stored in _FORMATS else torch.float32
-        shape = _packed_shape(shape, dtype)
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._region):
-            zeros = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):
-                zeros.madvise(mmap.MADV_HUGEPAGE)
-            self._region = torch.frombuffer(zeros, dtype=torch.uint8)
-        taken, self._region = self._region[:size], self._region[size:]
-        return taken.view(dtype).view(shape)
+        return self._zeros(_packed_shape(shape, 2 if dtype == torch.bfloat16 else 1), dtype)
+
+    def allocate_quantised(self, shape: tuple[int, ...], format: Quantised) -> tuple[Tensor, Tensor]:
+        unit_bytes = 2 if format.per_byte == 1 else 4
+        *panels, units, _, _ = _packed_shape(shape, unit_bytes * format.per_byte)
+        codes = self._zeros((*panels, units, _PANEL, unit_bytes), torch.uint8)
+        return codes, self._zeros((*panels, format.grid(shape)[-1], _PANEL // format.rows), format.scales)
 
     def write(self, matrix: Matrix, first: int, values: Tensor) -> None:
-        target, rows = matrix.data.transpose(1, 2), _padded(values.to("cpu", matrix.data.dtype))
-        if target.dtype == torch.bfloat16:  # pairs move several times faster as words
-            target, rows = (
-                target.view(torch.int32),
-                (rows.clone() if rows.storage_offset() % 2 else rows).view(torch.int32),
-            )
-        rows = rows.view(len(rows), *target.shape[2:])
-        if first % _PANEL or len(rows) % _PANEL:
-            outputs = torch.arange(first, first + len(rows))
-            target[outputs // _PANEL, outputs % _PANEL] = rows
-        else:
-            target[first // _PANEL : (first + len(rows)) // _PANEL] = torch.unflatten(rows, 0, (-1, _PANEL))
+        _write_panels(matrix.data, first, _padded(values.to("cpu", matrix.data.dtype)))
+
+    def write_quantised(self, matrix: Matrix, first: int, codes: Tensor, scales: Tensor) -> None:
+        assert matrix.format and matrix.scales is not None
+        _write_panels(matrix.data, first, _padded(codes.cpu(), _DEPTH // matrix.format.per_byte))
+        scales = scales.to("cpu", matrix.format.scales).contiguous()
+        _write_panels(matrix.scales[..., None], first // matrix.format.rows, scales)
 
     def pack(self, values: Tensor) -> Matrix:
         """For a matrix that lives no longer than a step."""
-        matrix = Matrix(values.new_zeros(_packed_shape(values.shape, values.dtype)), *values.shape)
+        matrix = Matrix(
+            values.new_zeros(_packed_shape(values.shape, 2 if values.dtype == torch.bfloat16 else 1)), *values.shape
+        )
         self.write(matrix, 0, values)
         return matrix
 
@@ -98,7 +96,8 @@ class NativeGemm(GemmOps):
     def mix_embeddings(self, probabilities: Tensor, table: Matrix) -> Tensor:
         out = torch.empty(len(probabilities), _padded_size(table.inputs))
         tensors = probabilities.contiguous(), table.data, None, out, None
-        self._kernels.call("mix_embeddings", *tensors, _FORMATS[table.data.dtype], *out.shape, table.outputs)
+        sizes = _FORMATS[table.data.dtype], *out.shape, table.outputs
+        self._kernels.call("mix_embeddings", *tensors, *sizes, *_NO_SCALES)
         return out[:, : table.inputs]
 
     def logits(self, hidden: Tensor, matrix: Matrix, cap: float, out: Tensor) -> Tensor:
@@ -108,29 +107,59 @@ class NativeGemm(GemmOps):
         return out
 
     def _grouped(self, x: Tensor, matrices: Matrix, bounds: Tensor, biases: Tensor | None = None) -> Tensor:
-        out, stack = torch.empty(len(x), matrices.outputs), matrices.data
-        self._kernels.call(
-            "grouped_linear", *self._product(x, matrices, biases, out), bounds, len(stack), stack[0].nbytes
-        )
+        out, first = torch.empty(len(x), matrices.outputs), matrices.of(0)
+        sizes = len(matrices.data), first.data.nbytes, 0 if first.scales is None else first.scales.nbytes
+        self._kernels.call("grouped_linear", *self._product(x, matrices, biases, out), bounds, *sizes)
         return out
 
     def _product(self, x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor) -> tuple[Tensor | int | None, ...]:
         """The fields of c/matrix.h's `product`."""
         x, dtype, scratch = _padded(x), matrix.data.dtype, None
         rows, inputs = x.shape
+        if format := matrix.format:
+            scales = matrix.scales, _SCALE_FORMATS[format.scales], format.rows, format.columns
+            return x, matrix.data, bias, out, None, _CODES[format.codes], rows, inputs, matrix.outputs, *scales
         if self._kernels.has_amx and dtype == torch.bfloat16:  # three bfloat16 for each element of x
             scratch = self._kernels.empty(rows + -rows % _AMX_ROWS, 3 * inputs // 2)
-        return x, matrix.data, bias, out, scratch, _FORMATS[dtype], rows, inputs, matrix.outputs
+        return x, matrix.data, bias, out, scratch, _FORMATS[dtype], rows, inputs, matrix.outputs, *_NO_SCALES
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Streaming weights through small pages is bound by the TLB, so matrices share regions of huge ones."""
+        size = math.prod(shape) * dtype.itemsize
+        if self._device.torch.type == "meta" or not size:
+            return torch.empty(shape, dtype=dtype, device=self._device.torch)
+        if size > len(self._region):
+            zeros = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):
+                zeros.madvise(mmap.MADV_HUGEPAGE)
+            self._region = torch.frombuffer(zeros, dtype=torch.uint8)
+        taken, self._region = self._region[:size], self._region[size + -size % _LINE_BYTES :]
+        return taken.view(dtype).view(shape)
 
 
-def _packed_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
-    (*stack, outputs, inputs), pair = shape, 2 if dtype == torch.bfloat16 else 1
-    return *stack, -(-outputs // (4 * _PANEL)) * 4, _padded_size(inputs) // pair, _PANEL, pair
+def _packed_shape(shape: tuple[int, ...], unit: int) -> tuple[int, ...]:
+    """`unit` neighbouring inputs of an output lie together."""
+    *stack, outputs, inputs = shape
+    return *stack, -(-outputs // (4 * _PANEL)) * 4, _padded_size(inputs) // unit, _PANEL, unit
+
+
+def _write_panels(panels: Tensor, first: int, rows: Tensor) -> None:
+    """Contiguous rows go into [panels, units, rows of a panel, unit], from row `first` on."""
+    target, height = panels.transpose(1, 2), panels.shape[2]
+    if (unit := panels.shape[3]) > 1:  # a unit moves several times faster as one word
+        word = _WORDS[unit * panels.itemsize]
+        target, rows = target.view(word), (rows.clone() if rows.storage_offset() % unit else rows).view(-1).view(word)
+    rows = rows.view(-1, *target.shape[2:])
+    if first % height or len(rows) % height:
+        outputs = torch.arange(first, first + len(rows))
+        target[outputs // height, outputs % height] = rows
+    else:
+        target[first // height : (first + len(rows)) // height] = torch.unflatten(rows, 0, (-1, height))
 
 
 def _padded_size(inputs: int) -> int:
     return inputs + -inputs % _DEPTH
 
 
-def _padded(x: Tensor) -> Tensor:
-    return (F.pad(x, (0, -x.shape[1] % _DEPTH)) if x.shape[1] % _DEPTH else x).contiguous()
+def _padded(x: Tensor, multiple: int = _DEPTH) -> Tensor:
+    return (F.pad(x, (0, -x.shape[1] % multiple)) if x.shape[1] % multiple else x).contiguous()

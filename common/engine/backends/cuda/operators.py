@@ -11,7 +11,7 @@ from torch import Tensor
 from common.engine.backends.backend import Backend, Limits, Operators
 from common.engine.backends.cuda import attention, logits, sparse
 from common.engine.backends.cuda.delta_rule import TritonDeltaRule
-from common.engine.backends.cuda.experts import mix_experts
+from common.engine.backends.cuda.experts import mix_experts, product
 from common.engine.backends.cuda.head import OwnLogprobs
 from common.engine.backends.cuda.rowwise import TritonRowwise
 from common.engine.backends.cuda.tiling import Chip
@@ -43,6 +43,11 @@ class TritonGemm(GemmOps):
         super().__init__(device, dtype)
         self._chip = chip
 
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if matrix.format:
+            return product(x.to(self._dtype).contiguous(), matrix, bias)
+        return super().linear(x, matrix, bias)
+
     def experts(
         self,
         x: Tensor,
@@ -53,7 +58,7 @@ class TritonGemm(GemmOps):
         down: Matrix,
         biases: ExpertBiases = (None, None),
     ) -> Tensor:
-        return mix_experts(x, chosen, shares, gate_up.data, gate, down.data, biases)
+        return mix_experts(x, chosen, shares, gate_up, gate, down, biases)
 
     def logits(self, hidden: Tensor, matrix: Matrix, cap: float, out: Tensor) -> Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:

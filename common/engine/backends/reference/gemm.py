@@ -8,22 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.engine.backends.device import Device
+from common.engine.backends.formats import Quantised, code_values, scale_values
 
 # Probabilities change their type in slabs of this many ids.
 _SLAB_IDS = 16384
+# A quantised matrix is widened in tiles of this many outputs.
+_TILE_OUTPUTS = 256
 # Of the experts' two products, each [experts, outputs].
 ExpertBiases: TypeAlias = tuple[Tensor | None, Tensor | None]
 
 
 class Matrix(NamedTuple):
-    """[outputs, inputs], or a stack of those. Only the back end knows the layout of `data`."""
+    """[outputs, inputs], or a stack of those. Only the back end knows the layout of `data` and `scales`."""
 
     data: Tensor
     outputs: int
     inputs: int
+    # Both are None unless it is quantised.
+    scales: Tensor | None = None
+    format: Quantised | None = None
 
     def of(self, index: int) -> "Matrix":
-        return self._replace(data=self.data[index])
+        return self._replace(data=self.data[index], scales=None if self.scales is None else self.scales[index])
 
 
 class GemmOps:
@@ -38,8 +44,26 @@ class GemmOps:
         """Casts and packs [count, inputs] into the outputs from `first` on."""
         matrix.data[first : first + len(values)].copy_(values)
 
+    def allocate_quantised(self, shape: tuple[int, ...], format: Quantised) -> tuple[Tensor, Tensor]:
+        """Room for the codes and the scales of a matrix for `linear` or `experts`."""
+        codes, device = (*shape[:-1], -(-shape[-1] // format.per_byte)), self._device.torch
+        scales = torch.empty(format.grid(shape), dtype=format.scales, device=device)
+        return torch.empty(codes, dtype=torch.uint8, device=device), scales
+
+    def write_quantised(self, matrix: Matrix, first: int, codes: Tensor, scales: Tensor) -> None:
+        """Into the outputs from `first` on, which is the first of a block."""
+        assert matrix.format and matrix.scales is not None
+        matrix.data[first : first + len(codes)].copy_(codes)
+        matrix.scales[first // matrix.format.rows :][: len(scales)].copy_(scales)
+
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x.to(matrix.data.dtype), matrix.data, bias)
+        if not matrix.format:
+            return F.linear(x.to(matrix.data.dtype), matrix.data, bias)
+        x, out = x.to(self._dtype), x.new_empty(len(x), matrix.outputs, dtype=self._dtype)
+        for first in range(0, matrix.outputs, _TILE_OUTPUTS):
+            tile = slice(first, min(matrix.outputs, first + _TILE_OUTPUTS))
+            out[:, tile] = F.linear(x, _widened(matrix, tile).to(self._dtype), None if bias is None else bias[tile])
+        return out
 
     def by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
         """[rows, heads, inputs] gives [rows, heads, outputs], with a matrix for each head."""
@@ -96,6 +120,14 @@ class FusedHead(NamedTuple):
     logprobs: Callable[[Tensor, Tensor], Tensor]
     # The scratch that it takes for each row.
     row_bytes: int
+
+
+def _widened(matrix: Matrix, outputs: slice) -> Tensor:
+    assert matrix.format and matrix.scales is not None
+    rows = torch.arange(outputs.start, outputs.stop, device=matrix.data.device) // matrix.format.rows
+    columns = torch.arange(matrix.inputs, device=matrix.data.device) // matrix.format.columns
+    values = code_values(matrix.data[outputs], matrix.format.codes)[:, : matrix.inputs]
+    return values.mul_(scale_values(matrix.scales[rows])[:, columns])
 
 
 def soft_cap(scores: Tensor, cap: float) -> Tensor:

@@ -20,8 +20,8 @@ enum { LOCALITY = 2, STREAMS = 4 };
 
 // For biases and the last columns. A call, since copies of it in every kind of block would
 // take a minute to compile.
-static __attribute__((noinline)) void store(const product *p, long row, long column, const floats *sums, long rows,
-                                            long vectors) {
+__attribute__((noinline)) void store_sums(const product *p, long row, long column, const floats *sums, long rows,
+                                          long vectors) {
   for (long r = 0; r < rows; r++)
     for (long v = 0, at = column; v < vectors; v++, at += LANES, sums++) {
       float *to = p->out + (row + r) * p->outputs + at;
@@ -62,7 +62,7 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
   for (int r = 0; r < rows; r++)
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) *(floats *)(to + r * stride + v * LANES) = sums[r][v];
-  if (!plain) store(p, row, column, finished, rows, vectors);
+  if (!plain) store_sums(p, row, column, finished, rows, vectors);
 }
 
 // All rows fit one block, so the weights come at an even pace. They are all that it waits for.
@@ -103,19 +103,21 @@ void linear(const product *p) {
   static task_function *const few[] = {few_BFLOAT16, few_FLOAT16, few_FLOAT32};
   static task_function *const many[] = {many_BFLOAT16, many_FLOAT16, many_FLOAT32};
   if (!p->rows) return;
-  if (p->scratch) linear_amx(p);  // for one row too, since AMX sums in an order of its own
+  if (p->scales) linear_quantised(p);
+  else if (p->scratch) linear_amx(p);  // for one row too, since AMX sums in an order of its own
   else if (p->rows <= FEW_ROWS) run_tasks(few[p->format], p, PARTS_OF(p->outputs, FEW_STRIP));
   else run_tasks(many[p->format], p, PARTS_OF(p->rows, TASK_ROWS) * PARTS_OF(p->outputs, STRIP));
 }
 
 // Rows bounds[g] to bounds[g + 1] meet matrix g of a stack, and bias g.
-typedef struct { product all; const int64_t *bounds; long groups, matrix_bytes; } grouped_product;
+typedef struct { product all; const int64_t *bounds; long groups, matrix_bytes, scale_bytes; } grouped_product;
 
 void grouped_linear(const grouped_product *p) {
   for (long group = 0; group < p->groups; group++) {
     product own = p->all;
     own.x += p->bounds[group] * own.inputs, own.out += p->bounds[group] * own.outputs;
     own.weights += group * p->matrix_bytes, own.rows = p->bounds[group + 1] - p->bounds[group];
+    if (own.scales) own.scales += group * p->scale_bytes;
     if (own.bias) own.bias += group * own.outputs;
     linear(&own);
   }

@@ -4,7 +4,9 @@
 // A matrix is [outputs / PANEL][inputs][PANEL], with zeros that pad outputs to four panels and inputs to DEPTH.
 // In bfloat16 it is [outputs / PANEL][inputs / 2][PANEL][2], as AMX wants it: a word holds two neighbouring inputs.
 enum { PANEL = 16, DEPTH = 32 };
-enum { BFLOAT16, FLOAT16, FLOAT32 };
+// Quantised codes lie likewise, with two inputs together in E4M3 and eight in the formats of four bits.
+// Their scales are [outputs / PANEL][inputs / block_inputs][PANEL / block_outputs], in a float's format or E8M0.
+enum { BFLOAT16, FLOAT16, FLOAT32, E4M3, INT4, E2M1, E8M0 };
 #define ELEMENT_BYTES(format) ((format) == FLOAT32 ? 4 : 2)
 
 // out = x · weightsᵀ + bias. The bias may be null. `scratch` is given only where AMX is to be used.
@@ -15,9 +17,14 @@ typedef struct {
   float *out;
   uint16_t *scratch;
   long format, rows, inputs, outputs;
+  const char *scales;  // null unless it is quantised
+  long scale_format, block_outputs, block_inputs;
 } product;
 
 void linear_amx(const product *p);
+void linear_quantised(const product *p);
+// Writes [rows][vectors] sums, plus their biases, but none past the last column.
+void store_sums(const product *p, long row, long column, const floats *sums, long rows, long vectors);
 
 INLINE float from_float16(uint16_t half) {
   const word magnitude = {.bits = (half & 0x7FFF) << 13};
