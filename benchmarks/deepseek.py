@@ -90,7 +90,7 @@ def one_step(runner: PlainDecoding, pages: list[int], context: int, token: int) 
     step = [Continuation(job, 0, range(context - 1, context), log, {WHOLE: pages})]
     whole, indexer = Stopwatch(), Stopwatch()
     with mock.patch.object(Step, "select", indexer.around(Step.select)):
-        whole.around(lambda: runner.launch(step, 0)())()
+        whole.around(lambda: runner.launch(step)())()
     return whole.seconds, indexer.seconds
 
 

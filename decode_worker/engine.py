@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from common.cache.pages import Shard
 from common.cache.state import RECURRENT, WHOLE, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine import memory
@@ -9,16 +10,18 @@ from common.engine.backends.backend import Backend
 from common.engine.backends.choice import open_backend
 from common.engine.engine import Engine
 from common.engine.loading.loader import load_model
+from common.engine.models.base import Model
 from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.pool import KvPool
 from common.engine.transfer.staging import HELD_BYTES
 from common.protocol.messages import Identity
+from decode_worker.batch import MAX_CHOICES
 from decode_worker.reservation import ModelTraits
-from decode_worker.scheduler import MAX_CHOICES
 from decode_worker.strategies import Strategy
 from decode_worker.strategies.denoiser import Denoiser
 from decode_worker.strategies.diffusion import DiffusionDecoding
 from decode_worker.strategies.plain import PlainDecoding
+from splitfill.errors import StartupError
 from splitfill.settings import Assignment
 
 
@@ -33,14 +36,16 @@ class DecodeParts(NamedTuple):
 
 def open_decode(assignment: Assignment) -> DecodeParts:
     """Call on the thread that will run the model."""
-    settings = assignment.settings
-    backend = open_backend(assignment, settings.decode, settings.same_bits)
+    settings, ranks = assignment.settings, assignment.settings.decode_ranks
+    backend = open_backend(assignment, settings.decode * ranks, settings.same_bits)
     checkpoint = Checkpoint(settings)
-    model = load_model(checkpoint, backend, settings)
+    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks))
+    _check_same_bits(assignment, model)
     canvas, page_slots, longest = checkpoint.block_tokens, backend.limits.page_slots, checkpoint.max_model_len
     layout = StateLayout(model.layer_states, canvas, model.recurrent_states)
 
     rows = MAX_CHOICES + (max(backend.limits.chunk_tokens, canvas) if canvas else 0)
+    rows *= ranks if model.sharded else 1
     canvas_bytes = canvas * (MAX_CHOICES * model.config.hidden_size * backend.ops.dtype.itemsize + layout.token_bytes)
     spare = memory.spare_bytes(backend, memory.step_bytes(backend, model, rows) + canvas_bytes + HELD_BYTES)
     states = memory.state_pages(assignment, backend, spare, layout.state_bytes())
@@ -62,6 +67,17 @@ def open_decode(assignment: Assignment) -> DecodeParts:
         strategy = PlainDecoding(engine)
     identity = engine.identity(checkpoint, settings, -(-tokens[WHOLE] // page_slots), page_slots)
     return DecodeParts(engine, strategy, identity, ModelTraits(layout, model.prefill_tokens, canvas), pages)
+
+
+def _check_same_bits(assignment: Assignment, model: Model) -> None:
+    """Only a launcher tells it the size of prefill's groups. Otherwise their fingerprints keep them apart."""
+    settings = assignment.settings
+    uneven = settings.shard_weights and not model.experts and settings.cp != settings.decode_ranks
+    if settings.same_bits and uneven and assignment.status_fd is not None:
+        raise StartupError(
+            "--same-bits cannot be kept: dense MLPs round by their number of shards, and --cp is "
+            f"{settings.cp} while --decode-ranks is {settings.decode_ranks}. Make them equal."
+        )
 
 
 def pool_tokens(

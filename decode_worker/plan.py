@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from common.protocol.job_codec import JobReader, JobWriter
 from common.protocol.jobs import Job, Lease
 from common.protocol.messages import KvFrame
 from common.protocol.records import Tokens
+from decode_worker.inbox import Inbox
 from splitfill._internal import group_pb2 as pb
 
 # In a log, the token that the step in flight will draw.
@@ -35,55 +37,78 @@ class Continuation(NamedTuple):
     # By window.
     pages: Mapping[int, Sequence[int]]
     copies: Sequence[PageCopy] = ()
-    # The rank that has its pages, and runs its rows.
-    rank: int = 0
 
 
 @dataclass(eq=False)
 class Plan:
-    # These never travel: KV stays with the rank that received it.
+    """For one rank."""
+
     arrivals: list[Arrival] = field(default_factory=list)
-    # Choices that have run and never will again, so that ranks can drop what they keep for them.
+    # The tickets of frames in its inbox that nothing needs.
+    dropped: list[int] = field(default_factory=list)
+    # Choices that have run and never will again, so that the rank can drop what it keeps for them.
     ended: list[ChoiceId] = field(default_factory=list)
     continuations: list[Continuation] = field(default_factory=list)
 
 
-class PlanCodec:
-    """One end of a stream of plans. A choice's job and log travel once, and then only its new tokens."""
+class GroupPlan(NamedTuple):
+    # By rank, for those that have any work. A rank above 0 is sent its own alone.
+    plans: Mapping[int, Plan]
+    # The number of continuations on each rank.
+    batch_sizes: Sequence[int]
 
-    def __init__(self) -> None:
-        # The writer's: the first position of each log that the readers may lack.
+
+class PlanCodec:
+    """One end of the stream of a rank's plans. A choice's job and log travel once, and then only its new tokens.
+
+    KV never travels: the reader has it in its `inbox`.
+    """
+
+    def __init__(self, rank: int, inbox: Inbox | None = None) -> None:
+        self._rank, self._frames = rank, inbox.frames if inbox else {}
+        # The writer's: the first position of each log that the reader may lack.
         self._sent: dict[ChoiceId, int] = {}
         self._writer, self._reader = JobWriter(), JobReader()
-        # A reader's.
+        # The reader's.
         self._choices: dict[ChoiceId, tuple[Job, Tokens]] = {}
 
-    def write(self, plan: Plan) -> bytes:
+    def write(self, step: GroupPlan) -> bytes:
+        plan = step.plans.get(self._rank) or Plan()
         for ended in plan.ended:
             del self._sent[ended]
         new = {
             each.job.lease: each.job for each in plan.continuations if (each.job.lease, each.choice) not in self._sent
         }
-        message = pb.DecodePlan(jobs=map(self._writer.write, new.values()), ended=map(_write_choice, plan.ended))
-        for job, choice, positions, log, pages, copies, rank in plan.continuations:
+        message = pb.DecodePlan(
+            jobs=map(self._writer.write, new.values()),
+            ended=map(_write_choice, plan.ended),
+            dropped=plan.dropped,
+            batch_sizes=step.batch_sizes,
+        )
+        for pages, arrivals in groupby(plan.arrivals, lambda arrival: arrival.pages):
+            message.arrivals.add(pages=pages, tickets=[arrival.frame.data.ticket for arrival in arrivals])
+        for job, choice, positions, log, tables, copies in plan.continuations:
             message.continuations.add(
                 choice=_write_choice((job.lease, choice)),
                 start=positions.start,
                 stop=positions.stop,
                 tokens=log[self._sent.get((job.lease, choice), len(job.tokens)) : positions.stop].tobytes(),
-                tables={window: pb.PageTable(pages=table) for window, table in pages.items()},
+                tables={window: pb.PageTable(pages=table) for window, table in tables.items()},
                 copies=[pb.PageCopy(**copy._asdict()) for copy in copies],
-                rank=rank,
             )
             self._sent[job.lease, choice] = positions.stop - 1  # the last may have been PENDING
         self._writer.retain({lease for lease, _ in self._sent})
         return message.SerializeToString()
 
-    def read(self, data: bytes) -> Plan:
+    def read(self, data: bytes) -> GroupPlan:
         message = pb.DecodePlan.FromString(data)
         plan = Plan(ended=list(map(_read_choice, message.ended)))
         for ended in plan.ended:
             del self._choices[ended]
+        for ticket in message.dropped:
+            del self._frames[ticket]
+        for run in message.arrivals:
+            plan.arrivals += [Arrival(self._frames.pop(ticket), run.pages) for ticket in run.tickets]
         new = {job.lease: job for job in map(self._reader.read, message.jobs)}
         for each in message.continuations:
             lease, choice = key = _read_choice(each.choice)
@@ -93,10 +118,8 @@ class PlanCodec:
             log[each.stop - len(tokens) : each.stop] = tokens
             pages = {window: tuple(table.pages) for window, table in each.tables.items()}
             copies = [PageCopy(copy.source, copy.target, copy.window) for copy in each.copies]
-            plan.continuations.append(
-                Continuation(job, choice, range(each.start, each.stop), log, pages, copies, each.rank)
-            )
-        return plan
+            plan.continuations.append(Continuation(job, choice, range(each.start, each.stop), log, pages, copies))
+        return GroupPlan({self._rank: plan}, list(message.batch_sizes))
 
 
 def new_log(job: Job) -> Tokens:

@@ -1,40 +1,73 @@
 """One rank of a decode worker: it runs its share of each plan."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from common.cache.pages import Shard
-from common.engine.engine import Engine
+from common.group.collectives import Collectives
 from common.group.rank import Rank, Results
 from common.group.thread import ModelThread
-from common.protocol.messages import Identity
-from decode_worker.plan import Arrival, Plan, PlanCodec
-from decode_worker.strategies import Strategy
+from common.protocol import wire
+from common.protocol.jobs import Lease
+from common.protocol.messages import Event, Fragment, KvFrame, Outcome
+from decode_worker.engine import DecodeParts
+from decode_worker.inbox import Inbox
+from decode_worker.plan import Arrival, GroupPlan, Plan, PlanCodec
+from splitfill._internal import group_pb2 as pb
+from splitfill.settings import Assignment
 
 
-class DecodeRank(Rank[Plan]):
-    def __init__(
-        self, engine: Engine, strategy: Strategy, identity: Identity, thread: ModelThread, shard: Shard
-    ) -> None:
-        super().__init__(thread, PlanCodec(), shard.ranks, identity, {}, engine.device.torch, engine.device.card_id)
-        self._engine, self._strategy, self._number = engine, strategy, shard.rank
+class DecodeRank(Rank[GroupPlan]):
+    def __init__(self, parts: DecodeParts, thread: ModelThread, assignment: Assignment) -> None:
+        ranks, device = assignment.settings.decode_ranks, parts.engine.device
+        self._engine, self._strategy, self._number, self._inbox = parts.engine, parts.strategy, assignment.rank, Inbox()
+        flags = {"--decode-ranks": ranks, "--shard-weights": assignment.settings.shard_weights}
+        codec = PlanCodec(self._number, self._inbox)
+        super().__init__(thread, codec, ranks, parts.identity, flags, device.torch, device.card_id)
+        self._writers = [PlanCodec(rank) for rank in range(1, ranks)]
+        self._peers: Collectives | None = None
+        self._faults: list[Event] = []
 
-    def launch(self, plan: Plan) -> asyncio.Future[Results]:
-        return self.thread.step(lambda: self._launch(plan))
+    def start(self, peers: Collectives | None) -> None:
+        self._peers = peers
 
-    def _launch(self, plan: Plan) -> Callable[[], Results]:
+    def orders(self, plan: GroupPlan) -> list[bytes]:
+        return [writer.write(plan) for writer in self._writers]
+
+    def launch(self, plan: GroupPlan) -> asyncio.Future[Results]:
+        return self.thread.step(lambda: self._launch(plan.plans.get(self._number) or Plan(), plan.batch_sizes))
+
+    def hold(self, item: Fragment | KvFrame) -> None:
+        """On a rank above 0. What comes before the group has met was meant for an earlier one."""
+        if isinstance(item, Fragment):
+            self.fail(item.lease, f"Scores came to decode rank {self._number}, and not to its leader.")
+        elif self._peers:
+            self._inbox.hold(item)
+            self.on_status()
+
+    def fail(self, lease: Lease, message: str) -> None:
+        if self._peers:
+            self._faults.append(Event(lease, Outcome.FAILED, message=message))
+            self.on_status()
+
+    def status(self) -> pb.RankStatus:
+        faults, self._faults = self._faults, []
+        return pb.RankStatus(frames=self._inbox.report(), faults=map(wire.write_event, faults))
+
+    def _launch(self, plan: Plan, batch_sizes: Sequence[int]) -> Callable[[], Results]:
         engine = self._engine
+        engine.advance()  # the leader watches its own progress, and may have no rows for hours
         self._strategy.forget(plan.ended)
         if plan.arrivals:
             with engine.device.inbound():  # no step in flight names a reservation's pages
                 for arrival in plan.arrivals:
                     self._write(arrival)
-        if plan.continuations:
-            engine.pool.copy(copy for each in plan.continuations if each.rank == self._number for copy in each.copies)
-            return self._strategy.launch(plan.continuations, self._number)
+        if plan.continuations or (engine.model.sharded and any(batch_sizes)):
+            engine.pool.copy(copy for each in plan.continuations for copy in each.copies)
+            return self._strategy.launch(plan.continuations, self._peers, batch_sizes)
         written = engine.device.fence()
 
         def nothing() -> Results:

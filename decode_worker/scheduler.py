@@ -1,244 +1,96 @@
-"""Decides what a decode worker admits, what each step runs, and what to retract when pages run out."""
+"""Decides what a decode worker admits, and which of its ranks owns each request. The ranks step together."""
 
 import bisect
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from common.protocol.jobs import PROMPT, Job, Lease
-from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome, ProtocolError
-from common.protocol.records import Tokens
-from decode_worker.pages import DecodePages, PageTables
-from decode_worker.plan import Arrival, ChoiceId, Continuation, Plan, new_log
-from decode_worker.reservation import ModelTraits, Reservation
-
-MAX_CHOICES = 256
+from common.protocol.jobs import Job, Lease
+from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Load, Outcome
+from decode_worker.batch import Batch
+from decode_worker.pages import DecodePages
+from decode_worker.plan import GroupPlan
+from decode_worker.reservation import ModelTraits
 
 
-@dataclass(eq=False, slots=True)
-class _Choice:
-    job: Job
-    index: int
-    tables: PageTables
-    tokens: Tokens
-    length: int  # tokens in the log
-    stored: int  # positions whose KV is in the pool, or will be by a step in flight
-    has_run: bool = False
-    steps_in_flight: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class _Holder:
-    """All that one lease holds: first a reservation, then running choices."""
-
-    job: Job
-    reservation: Reservation | None
-    wanted: set[int]
-    choices: dict[int, _Choice] = field(default_factory=dict)
-    # Kept until the first output, so that an attempt that ends without one leaves nothing behind.
-    prompt_scores: Fragment | None = None
-    has_output: bool = False
+class RankPool(NamedTuple):
+    pages: DecodePages
+    # Where prefill ships its KV. Empty for rank 0, which routers know by its address.
+    intake: str = ""
 
 
 class DecodeScheduler:
     def __init__(
         self,
-        pages: DecodePages,
+        pools: Sequence[RankPool],
         traits: ModelTraits,
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
         awaits: Callable[[list[Job]], bool] = lambda _: False,
     ) -> None:
         """`awaits` says whether an idle worker should let these unfilled reservations fill before it begins."""
-        self._awaits = awaits
-        self._pages, self._traits, self._emit, self._congested = pages, traits, emit, congested
+        self._emit, self._awaits = emit, awaits
+        self.batches = [Batch(pages, intake, traits, emit, congested) for pages, intake in pools]
         self._waiting: list[Job] = []  # oldest first
-        self._holders: dict[Lease, _Holder] = {}
-        self._arrivals: list[Arrival] = []
-        self._ended: list[ChoiceId] = []
 
     def add(self, job: Job) -> None:
-        if not self._pages.can_hold(job.longest - 1 + self._traits.block_tokens):
+        if any(batch.can_hold(job) for batch in self.batches):
+            bisect.insort(self._waiting, job, key=lambda each: each.age_order)
+        else:
             message = f"{job.longest} tokens do not fit the decode pool. Lower max_tokens, or raise --kv-tokens."
             self._emit(job, Event(job.lease, Outcome.FAILED, message=message))
-        else:
-            bisect.insort(self._waiting, job, key=lambda each: each.age_order)
 
     def cancel(self, cancel: Cancel) -> None:
-        holder = self._holders.get(cancel.lease)
-        if holder and cancel.choice is not None:
-            self._end_choice(holder, cancel.choice)
-        elif holder:
-            self._drop(holder, holder.wanted)
+        if batch := self._batch_of(cancel.lease):
+            batch.cancel(cancel)
         elif cancel.choice is None:
             self._waiting = [job for job in self._waiting if job.lease != cancel.lease]
 
     def drop_owner(self, owner: int) -> None:
         self._waiting = [job for job in self._waiting if job.owner != owner]
-        for holder in [holder for holder in self._holders.values() if holder.job.owner == owner]:
-            self._drop(holder, holder.wanted)
+        for batch in self.batches:
+            batch.drop_owner(owner)
 
     def fail(self, lease: Lease, message: str) -> None:
-        if holder := self._holders.get(lease):
-            self._drop(holder, holder.wanted)
-            self._emit(holder.job, Event(lease, Outcome.FAILED, message=message))
-
-    def retract(self, lease: Lease) -> None:
-        """Takes back the pages of the lease's last choice, or of all of it if it has no output yet."""
-        holder = self._holders[lease]
-        choice = max(holder.wanted) if holder.has_output else None
-        self.cancel(Cancel(lease, choice))
-        self._emit(holder.job, Event(lease, Outcome.RETRACTED, choice))
+        if batch := self._batch_of(lease):
+            batch.fail(lease, message)
 
     def flush_cache(self) -> None:
         """Decode keeps no pages beyond their leases."""
 
     def load(self) -> Load:
-        return Load(len(self._holders), len(self._waiting), self._pages.used)
+        """Its pages are those of the fullest rank."""
+        running = sum(len(batch.leases) for batch in self.batches)
+        return Load(running, len(self._waiting), max(batch.pages.used for batch in self.batches))
 
-    def receive(self, item: Fragment | KvFrame) -> None:
-        """Takes what prefill shipped. Without a live, unfilled reservation it is dropped."""
-        holder = self._holders.get(item.lease)
-        if holder is None or (reservation := holder.reservation) is None:
-            return
-        try:
-            if isinstance(item, Fragment):
-                reservation.take_fragment(item)
-            elif reservation.take_frame(item):
-                self._arrivals.append(Arrival(item, reservation.pages_of(item)))
-        except ProtocolError as error:
-            self.fail(item.lease, str(error))
-        else:
-            if reservation.filled:
-                self._start(holder, reservation)
+    def receive(self, item: Fragment | KvFrame, rank: int = 0) -> None:
+        """Takes what prefill shipped: scores, which all come to rank 0, or a frame that has reached `rank`."""
+        if batch := self.batches[rank] if isinstance(item, KvFrame) else self._batch_of(item.lease):
+            batch.receive(item)
 
-    def plan(self) -> Plan | None:
-        ready = self._ready()
-        if ready and self._idle() and self._awaits([each.job for each in self._holders.values() if each.reservation]):
-            ready = []
-        for choice in ready:
-            self._pages.trim(choice.tables, choice.stored)
-        while not self._pages.can_extend([(choice.tables, self._reach(choice)) for choice in ready]):
-            if self._pages.steps_in_flight:  # they may free enough
-                return None
-            youngest = max(self._holders.values(), key=lambda holder: holder.job.age_order)
-            if len(self._holders) == 1 and not youngest.has_output:
-                ready.pop()  # retracted whole, it would come back just as large: its first choices go ahead
-            else:
-                self.retract(youngest.job.lease)
-                ready = [choice for choice in ready if self._choice(choice.job.lease, choice.index)]
-        plan = Plan([arrival for arrival in self._arrivals if arrival.frame.lease in self._holders], self._ended)
-        self._arrivals, self._ended = [], []
-        if has_work := ready or plan.arrivals or plan.ended:
-            self._pages.launched()
-        plan.continuations = [self._continue(choice) for choice in ready]
+    def plan(self) -> GroupPlan | None:
+        batches = self.batches
+        waits = (
+            all(batch.idle for batch in batches)
+            and any(batch.has_ready for batch in batches)
+            and self._awaits([job for batch in batches for job in batch.unfilled])
+        )
+        plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan(runs=not waits))}
         self._admit()
-        return plan if has_work else None
+        sizes = [len(plans[rank].continuations) if rank in plans else 0 for rank in range(len(batches))]
+        return GroupPlan(plans, sizes) if plans else None
 
-    def record(self, plan: Plan, results: Iterable[Fragment | Event]) -> None:
-        """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
-        for continuation in plan.continuations:
-            if choice := self._choice(continuation.job.lease, continuation.choice):
-                choice.steps_in_flight -= 1
+    def record(self, step: GroupPlan, results: Iterable[Fragment | Event]) -> None:
+        owners = {each.job.lease: rank for rank, plan in step.plans.items() for each in plan.continuations}
+        by_rank: dict[int, list[Fragment | Event]] = {rank: [] for rank in step.plans}
         for result in results:
-            if isinstance(result, Event):
-                if result.choice is None or self._choice(result.lease, result.choice):
-                    self.fail(result.lease, result.message)
-            elif choice := self._choice(result.lease, result.choice):
-                self._append(choice, result)
-        self._pages.collected()
+            by_rank[owners[result.lease]].append(result)
+        for rank, plan in step.plans.items():
+            self.batches[rank].record(plan, by_rank[rank])
 
-    def _choice(self, lease: Lease, index: int) -> _Choice | None:
-        holder = self._holders.get(lease)
-        return holder.choices.get(index) if holder else None
+    def _batch_of(self, lease: Lease) -> Batch | None:
+        return next((batch for batch in self.batches if lease in batch.leases), None)
 
     def _admit(self) -> None:
-        """On the prompt and a page of headroom for each choice, not on max_tokens."""
-        if not self._waiting:
-            return
-        choices = sum(len(holder.wanted) for holder in self._holders.values())
-        while self._waiting:
-            job = self._waiting[0]
-            length, choices = len(job.tokens), choices + len(job.choices)
-            crowded = choices > MAX_CHOICES or not self._pages.can_reserve(length, choices)
-            if not self._pages.can_reserve(length) or (crowded and self._holders):
-                return
-            reservation = Reservation(self._waiting.pop(0), self._pages.reserve(length), self._traits)
-            self._holders[job.lease] = _Holder(job, reservation, set(job.choices))
-            self._emit(job, Event(job.lease, Outcome.RESERVED))
-
-    def _start(self, holder: _Holder, reservation: Reservation) -> None:
-        job, length = holder.job, len(holder.job.tokens)
-        holder.reservation, holder.prompt_scores = None, reservation.assembled(PROMPT)
-        for index in sorted(holder.wanted):
-            tables = self._pages.fork(
-                reservation.tables, copy_last=bool(holder.choices) and length % self._pages.page_tokens > 0
-            )
-            holder.choices[index] = _Choice(job, index, tables, new_log(job), length, length)
-        self._pages.release(reservation.tables, at_once=True)
-        self._emit(job, Event(job.lease, Outcome.FILLED, kv_bytes=reservation.kv_bytes))
-        for choice in list(holder.choices.values()):
-            self._append(choice, reservation.assembled(choice.index))
-
-    def _append(self, choice: _Choice, fragment: Fragment) -> None:
-        job, holder, reason = choice.job, self._holders[choice.job.lease], None
-        if not fragment.positions:
-            return
-        if fragment.positions.start != choice.length:
-            self.fail(job.lease, f"A step gave position {fragment.positions.start}, but {choice.length} is next.")
-            return
-        for token in fragment.records["token_ids"].tolist():
-            choice.tokens[choice.length] = token
-            choice.length += 1
-            if reason := job.sampling.finish_reason(choice.length - job.prompt_length, token):
-                kept = slice(choice.length - fragment.positions.start)
-                fragment = fragment._replace(positions=fragment.positions[kept], records=fragment.records[kept])
-                break
-        if holder.prompt_scores and holder.prompt_scores.positions:
-            self._emit(job, holder.prompt_scores)
-        holder.prompt_scores, holder.has_output = None, True
-        self._emit(job, fragment)
-        if reason:
-            self._end_choice(holder, choice.index)
-
-    def _end_choice(self, holder: _Holder, index: int) -> None:
-        """However the last one ends, the router learns that nothing more will come for the others."""
-        self._drop(holder, [index])
-        if not holder.wanted:
-            self._emit(holder.job, Event(holder.job.lease, Outcome.DONE))
-
-    def _drop(self, holder: _Holder, indexes: Iterable[int]) -> None:
-        for index in list(indexes):
-            holder.wanted.discard(index)
-            if choice := holder.choices.pop(index, None):
-                self._pages.release(choice.tables)
-                if choice.has_run:
-                    self._ended.append((holder.job.lease, index))
-        if not holder.wanted:
-            del self._holders[holder.job.lease]
-            if holder.reservation:
-                self._pages.release(holder.reservation.tables)
-
-    def _idle(self) -> bool:
-        return not any(choice.has_run for holder in self._holders.values() for choice in holder.choices.values())
-
-    def _ready(self) -> list[_Choice]:
-        """A choice can run behind a step in flight only if that step is sure to yield one token."""
-        steady = not self._traits.block_tokens
-        return [
-            choice
-            for holder in self._holders.values()
-            if not self._congested(holder.job)
-            for choice in holder.choices.values()
-            if not choice.steps_in_flight or (steady and choice.length + 1 < choice.job.longest)
-        ]
-
-    def _reach(self, choice: _Choice) -> int:
-        """The positions that need pages for its next step."""
-        return choice.length + choice.steps_in_flight + self._traits.block_tokens
-
-    def _continue(self, choice: _Choice) -> Continuation:
-        copies = self._pages.extend(choice.tables, self._reach(choice))
-        positions = range(choice.stored, choice.length + choice.steps_in_flight)
-        choice.stored, choice.has_run = positions.stop, True
-        choice.steps_in_flight += 1
-        return Continuation(choice.job, choice.index, positions, choice.tokens, choice.tables.by_window, copies)
+        """Each job goes to the rank with the least KV to read, since a step lasts as long as its slowest rank's."""
+        while self._waiting and (able := [batch for batch in self.batches if batch.can_admit(self._waiting[0])]):
+            min(able, key=lambda batch: batch.pages.used + batch.choices).admit(self._waiting.pop(0))

@@ -54,7 +54,7 @@ class KvExporter:
             KvFrame(job.lease, positions, range(len(stack.layers)), None, index),
             len(positions) * stack.token_bytes,
         )
-        if staging and job.destination not in staging.refused_by and (region := staging.take(nbytes)):
+        if staging and job.kv_destination not in staging.refused_by and (region := staging.take(nbytes)):
             self._pool.read(index, slots, staging.words(region).view(len(positions), len(stack.layers), -1))
             return lambda: iter([whole._replace(data=region)])
         words = self._device.to_host(self._pool.read(index, slots))

@@ -22,7 +22,11 @@ class PrefillRank(Rank[Plan]):
 
     def __init__(self, parts: PrefillParts, thread: ModelThread, settings: Settings) -> None:
         device = parts.engine.device
-        flags = {"--cp": settings.cp, "--prefix-cache": settings.prefix_cache, "--shard-weights": settings.shard_weights}
+        flags = {
+            "--cp": settings.cp,
+            "--prefix-cache": settings.prefix_cache,
+            "--shard-weights": settings.shard_weights,
+        }
         super().__init__(thread, PlanCodec(), settings.cp, parts.identity, flags, device.torch, device.card_id)
         self._parts, self._caching, self._meter = parts, settings.prefix_cache, Meter(parts.engine)
         self._shipper = Shipper(lambda: self.on_status())
@@ -57,6 +61,6 @@ class PrefillRank(Rank[Plan]):
                 self._meter.count(
                     "shipped_bytes", (result.records if isinstance(result, Fragment) else result.data).nbytes
                 )
-                self._shipper.ship(job.destination, result)
+                self._shipper.ship(job.destination if isinstance(result, Fragment) else job.kv_destination, result)
         self.on_status()
         return faults

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -109,7 +108,7 @@ class PrefillRunner:
             SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state) for chunk in chunks
         ]
         if chunks:
-            exchange = engine.exchange(self._peers, partial(_rows_of, chunks, self._shard.ranks))
+            exchange = engine.exchange(self._peers, _rows_by_rank(chunks, self._shard.ranks))
             hidden = engine.forward(sequences, tokens, self._peers, exchange)
         else:
             hidden = torch.empty(
@@ -148,8 +147,8 @@ class PrefillRunner:
                     yield run._replace(rows=rows.add(job, own[local], slots[local]))
 
 
-def _rows_of(chunks: list[Chunk], ranks: int, rank: int) -> int:
-    return sum(len(Shard(rank, ranks).own(chunk.start, chunk.stop)) for chunk in chunks)
+def _rows_by_rank(chunks: list[Chunk], ranks: int) -> list[int]:
+    return [sum(len(Shard(rank, ranks).own(chunk.start, chunk.stop)) for chunk in chunks) for rank in range(ranks)]
 
 
 def readouts_of(job: Job, own: range, rows: range, draws: bool = True) -> list[Readout]:

@@ -4,6 +4,7 @@ from common.cache.pages import PageAllocator
 from common.group.follower import Follower
 from common.group.leader import Leader
 from common.group.thread import ModelThread
+from common.protocol.jobs import Job
 from common.protocol.messages import Identity
 from common.runtime.process import Lifecycle
 from prefill_worker.engine import open_prefill
@@ -22,12 +23,13 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         return
     leader = Leader(assignment, lifecycle, rank, lambda: parts.engine.progress)
 
+    def congested(job: Job) -> bool:
+        return leader.congested(job.destination) or leader.congested(job.kv_intake)
+
     def schedule(identity: Identity) -> PrefillScheduler:
         pages, emit = PageAllocator(identity.kv_pages, identity.page_tokens), leader.worker.emit
         caching, states = settings.prefix_cache, identity.state_pages
         snapshots = Snapshots(PageAllocator(states, 1), caching) if states else None
-        return PrefillScheduler(
-            pages, parts.limits, emit, lambda job: leader.congested(job.destination), caching, snapshots
-        )
+        return PrefillScheduler(pages, parts.limits, emit, congested, caching, snapshots)
 
     await leader.serve(schedule, settings.overlap)

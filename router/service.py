@@ -62,7 +62,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         add_IntakeServicer_to_server(_intake(dispatcher), intake)
         await servers.enter_async_context(listening(intake, assignment.address))
         public_address = join_address(settings.host, settings.grpc_port)
-        health = await servers.enter_async_context(listening(public, public_address, guard))
+        _, health = await servers.enter_async_context(listening(public, public_address, guard))
         if settings.http:
             from router.api.http.server import serving_http  # a router for gRPC alone needs no HTTP library
 

@@ -1,7 +1,7 @@
 """A model with its pool and head. Prefill and decode each put one together in their own way."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -55,11 +55,9 @@ class Engine:
     ) -> Step:
         return PackedStep(sequences, self.pool, self.backend, self.advance, peers, mask, exchange)
 
-    def exchange(self, peers: Collectives | None, rows_of: Callable[[int], int]) -> RowExchange | None:
-        """For a step in which each rank owns that many rows, if the group has divided the weights."""
-        if not (peers and self.model.sharded):
-            return None
-        return RowExchange(peers, [rows_of(rank) for rank in range(peers.shard.ranks)], self.device)
+    def exchange(self, peers: Collectives | None, rows: Sequence[int]) -> RowExchange | None:
+        """For a step in which the ranks own that many rows, if they have divided the weights."""
+        return RowExchange(peers, rows, self.device) if peers and self.model.sharded else None
 
     def identity(self, checkpoint: Checkpoint, settings: Settings, pages: int, page_tokens: int) -> Identity:
         layout, shards = self.pool.layout, self.model.dense_shards

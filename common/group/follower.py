@@ -26,8 +26,11 @@ _CONNECT_S = 3.0
 
 
 class Follower(Generic[Plan]):
-    def __init__(self, assignment: Assignment, lifecycle: Lifecycle, rank: Rank[Plan]) -> None:
-        self._assignment, self._lifecycle, self._rank = assignment, lifecycle, rank
+    def __init__(
+        self, assignment: Assignment, lifecycle: Lifecycle, rank: Rank[Plan], pool: pb.DecodePool | None = None
+    ) -> None:
+        """A decode rank has a `pool` of its own, whose pages the leader gives out."""
+        self._assignment, self._lifecycle, self._rank, self._pool = assignment, lifecycle, rank, pool
         # The leader has at most two steps in flight, which bounds both.
         self._running: asyncio.Queue[asyncio.Future[Results]] = asyncio.Queue(2)
         self._finished: Outbox[Results] = Outbox()
@@ -53,9 +56,8 @@ class Follower(Generic[Plan]):
             self._rank.close()
 
     async def _report(self, stream: Any) -> None:
-        await stream.write(
-            pb.RankReport(rank=self._assignment.rank, identity=wire.write_identity(self._rank.presented()))
-        )
+        identity = wire.write_identity(self._rank.presented())
+        await stream.write(pb.RankReport(rank=self._assignment.rank, identity=identity, pool=self._pool))
         while True:
             steps, status = await self._finished.take(), self._rank.status()
             status.stopping = self._lifecycle.stopping.is_set()

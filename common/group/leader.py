@@ -26,6 +26,7 @@ from splitfill.settings import Assignment
 @dataclass
 class _Follower:
     identity: Identity
+    pool: pb.DecodePool
     orders: Outbox[pb.Order] = field(default_factory=Outbox)
     # One for each plan that it has yet to answer.
     steps: deque[asyncio.Future[Results]] = field(default_factory=deque)
@@ -35,9 +36,15 @@ class Leader(GroupServicer, Generic[Plan]):
     """Add any services of the worker's own to `server`, then `serve`."""
 
     def __init__(
-        self, assignment: Assignment, lifecycle: Lifecycle, rank: Rank[Plan], progress: Callable[[], int]
+        self,
+        assignment: Assignment,
+        lifecycle: Lifecycle,
+        rank: Rank[Plan],
+        progress: Callable[[], int],
+        hear: Callable[[int, pb.RankStatus], None] = lambda *_: None,
     ) -> None:
-        self._assignment, self._lifecycle, self._rank = assignment, lifecycle, rank
+        """`hear` is told each status of each rank."""
+        self._assignment, self._lifecycle, self._rank, self._hear = assignment, lifecycle, rank, hear
         self.worker: Worker[Plan, Results] = Worker(progress, lifecycle, assignment.settings.drain_timeout)
         self.worker.rank_work = lambda: tuple(each.work for each in self._statuses if each.HasField("work"))
         self.server = new_server()
@@ -58,6 +65,11 @@ class Leader(GroupServicer, Generic[Plan]):
         finally:
             self._rank.close()
 
+    @property
+    def pools(self) -> list[pb.DecodePool]:
+        """Of the ranks above 0, once all have joined."""
+        return [self._followers[number].pool for number in range(1, self._rank.ranks)]
+
     def congested(self, destination: str) -> bool:
         """Whether any rank has too much unsent for it."""
         return any(destination in status.congested for status in self._statuses)
@@ -69,27 +81,30 @@ class Leader(GroupServicer, Generic[Plan]):
         rank, peers = self._rank, None
         if rank.ranks > 1:
             await self._everyone_joined.wait()
-            store = open_store(self._assignment.address)
-            for follower in self._followers.values():
-                follower.orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
-            peers = await rank.thread.call(lambda: meet(store, Shard(0, rank.ranks), rank.device, rank.card_id))
-        rank.start(peers)
         members = [rank.identity, *(self._followers[number].identity for number in range(1, rank.ranks))]
         identity = rank.identity._replace(
             kv_pages=min(member.kv_pages for member in members),
             state_pages=min(member.state_pages for member in members),
             pids=tuple(member.pids[0] for member in members),
         )
-        await self.worker.run(schedule(identity), identity, self._launch, overlap)
+        scheduler = schedule(identity)  # first, since a rank that has met the others may report at once
+        if self._followers:
+            store = open_store(self._assignment.address)
+            for follower in self._followers.values():
+                follower.orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
+            peers = await rank.thread.call(lambda: meet(store, Shard(0, rank.ranks), rank.device, rank.card_id))
+        rank.start(peers)
+        await self.worker.run(scheduler, identity, self._launch, overlap)
         if stopped := [number for number, status in enumerate(self._statuses) if status.stopping]:
             raise PeerLostError(f"The group has drained, since rank {stopped[0]} is stopping.")
 
     def _launch(self, plan: Plan) -> asyncio.Future[Results]:
         if not self._followers:
             return self._rank.launch(plan)
-        order, answers = pb.Order(plan=self._rank.codec.write(plan)), []
-        for follower in self._followers.values():
-            follower.orders.put(order, len(order.plan))
+        answers = []
+        for number, order in enumerate(self._rank.orders(plan), 1):
+            follower = self._followers[number]
+            follower.orders.put(pb.Order(plan=order), len(order))
             follower.steps.append(asyncio.Future())
             answers.append(follower.steps[-1])
         return asyncio.create_task(_joined([self._rank.launch(plan), *answers]))
@@ -98,6 +113,7 @@ class Leader(GroupServicer, Generic[Plan]):
         if status.congested != self._statuses[number].congested:
             self.worker.wake()
         self._statuses[number] = status
+        self._hear(number, status)
         if status.stopping:
             self._lifecycle.stopping.set()
         for event in status.undelivered:
@@ -127,7 +143,7 @@ class Leader(GroupServicer, Generic[Plan]):
             ):  # such as the successor of a rank whose loss is not known yet
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"the group already has a rank {hello.rank}")
             rank = hello.rank
-            self._enrol(rank, wire.read_identity(hello.identity))
+            self._enrol(rank, wire.read_identity(hello.identity), hello.pool)
             await until_one_ends(self._listen(rank, reports), self._instruct(rank, context))
         except StartupError as error:
             self._break(error)
@@ -139,10 +155,10 @@ class Leader(GroupServicer, Generic[Plan]):
                 self._break(PeerLostError(f"Lost rank {rank}: its stream ended."))
             raise
 
-    def _enrol(self, rank: int, identity: Identity) -> None:
+    def _enrol(self, rank: int, identity: Identity, pool: pb.DecodePool) -> None:
         if difference := first_difference(self._rank.presented().fingerprint, identity.fingerprint):
             raise StartupError(f"Ranks 0 and {rank} cannot work together: {difference}.")
-        self._followers[rank] = _Follower(identity)
+        self._followers[rank] = _Follower(identity, pool)
         if len(self._followers) == self._rank.ranks - 1:
             self._everyone_joined.set()
 

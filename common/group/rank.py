@@ -48,6 +48,10 @@ class Rank(ABC, Generic[Plan]):
     def launch(self, plan: Plan) -> asyncio.Future[Results]:
         """Plans run, and end, in the order of these calls."""
 
+    def orders(self, plan: Plan) -> list[bytes]:
+        """What the leader sends each of the other ranks."""
+        return [self.codec.write(plan)] * (self.ranks - 1)
+
     def status(self) -> pb.RankStatus:
         return pb.RankStatus()
 

@@ -1,4 +1,4 @@
-"""The receiving end of prefill's shipments, in routers and decode workers alike."""
+"""The receiving end of prefill's shipments, in routers and decode ranks alike."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -49,23 +49,28 @@ def new_server(
     return grpc.aio.server(options=[("grpc.so_reuseport", 0), *options], interceptors=interceptors)
 
 
+class Listener(NamedTuple):
+    port: int
+    health: health.aio.HealthServicer
+
+
 @asynccontextmanager
 async def listening(
     server: grpc.aio.Server, address: str, guard: security.Guard | None = None
-) -> AsyncIterator[health.aio.HealthServicer]:
+) -> AsyncIterator[Listener]:
     """Serves, with standard health checks, until the block ends."""
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     try:
         if tls := (guard or security.cluster_guard()).server_tls:
-            server.add_secure_port(address, tls)
+            port = server.add_secure_port(address, tls)
         else:
-            server.add_insecure_port(address)
+            port = server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}. Stop what uses it, or choose another port.") from None
     await server.start()
     try:
-        yield health_service
+        yield Listener(port, health_service)
     finally:
         await server.stop(None)
 

@@ -81,6 +81,12 @@ class Job:
     cache_salt: str = ""
     # The router's stream that brought the job. Set by the worker.
     owner: int = 0
+    # Where KV goes in place of `destination`, if a decode rank above 0 owns the request.
+    kv_intake: str = ""
+
+    @property
+    def kv_destination(self) -> str:
+        return self.kv_intake or self.destination
 
     @property
     def age_order(self) -> tuple[float, Lease]:
@@ -91,7 +97,7 @@ class Job:
         """The most that it takes on the wire, with all its tables, shared or not."""
         arrays = self.tokens.nbytes + self.prompt_scoring.named_ids.nbytes + self.output_scoring.named_ids.nbytes
         ids = len(self.choices) + len(self.sampling.stop_ids) + len(self.sampling.logit_bias)
-        text = len(self.lease.request) + len(self.destination) + len(self.cache_salt.encode())
+        text = len(self.lease.request) + len(self.destination) + len(self.kv_intake) + len(self.cache_salt.encode())
         return 256 + arrays + 5 * ids + 8 * len(self.sampling.logit_bias) + text
 
     @property

@@ -61,7 +61,7 @@ class KvFrame(NamedTuple):
     positions: range
     layers: range
     # Bytes, opaque to all but the pools: for each position, the rows of those layers end to end.
-    # An array, a tensor on the receiver's device, or Staged.
+    # An array, a tensor on the receiver's device, Staged, or what stands for them at a decode leader.
     data: Any
     # `layers` are counted within this stack of the model's StateLayout. In the recurrent one, `positions` are heads.
     stack: int = 0
@@ -85,10 +85,12 @@ class Event(NamedTuple):
     cached_tokens: int = 0
     # With FILLED: the KV that arrived.
     kv_bytes: int = 0
+    # With RESERVED: where the rank that owns the request takes its KV, unless that is rank 0.
+    intake: str = ""
 
     @property
     def size_bytes(self) -> int:
-        return _HEADER_BYTES + len(self.lease.request) + len(self.message.encode())
+        return _HEADER_BYTES + len(self.lease.request) + len(self.message.encode()) + len(self.intake)
 
 
 class Cancel(NamedTuple):

@@ -24,7 +24,7 @@ from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
@@ -109,6 +109,7 @@ def write_job(job: Job) -> pb.Job:
         arrival_s=job.arrival_s,
         destination=job.destination,
         ships_kv=job.ships_kv,
+        kv_intake=job.kv_intake,
         cache_salt=job.cache_salt,
     )
 
@@ -125,6 +126,7 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
         arrival_s=message.arrival_s,
         destination=message.destination,
         ships_kv=message.ships_kv,
+        kv_intake=message.kv_intake,
         cache_salt=message.cache_salt,
         owner=owner,
     )
@@ -177,7 +179,8 @@ def read_event(message: pb.Event) -> Event:
     except ValueError as error:
         raise ProtocolError(str(error)) from None
     choice = message.choice if message.HasField("choice") else None
-    return Event(read_lease(message.lease), outcome, choice, message.message, message.cached_tokens, message.kv_bytes)
+    details = message.message, message.cached_tokens, message.kv_bytes, message.intake
+    return Event(read_lease(message.lease), outcome, choice, *details)
 
 
 def write_cancel(cancel: Cancel) -> pb.Cancel:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from common.group.collectives import Collectives
 from common.group.rank import Results
 from decode_worker.plan import ChoiceId, Continuation
 
 
 class Strategy(Protocol):
-    def launch(self, continuations: Sequence[Continuation], rank: int) -> Callable[[], Results]:
-        """Runs those of `rank`. Every rank runs the model as often as the others, with or without rows.
+    def launch(
+        self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
+    ) -> Callable[[], Results]:
+        """Runs this rank's choices. If `peers` share the weights, each runs the model as often as the others.
 
         Calling the result waits for the step.
         """

@@ -11,6 +11,7 @@ from common.cache.state import RECURRENT
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.sampling.readout import Readout
+from common.group.collectives import Collectives
 from common.group.rank import Results
 from common.protocol.messages import Event
 from decode_worker.plan import PENDING, ChoiceId, Continuation
@@ -23,15 +24,18 @@ class PlainDecoding:
         self._drawn: list[Tensor] = []
         self._drawn_rows: dict[ChoiceId, int] = {}
 
-    def launch(self, continuations: Sequence[Continuation], rank: int) -> Callable[[], Results]:
-        engine, own = self._engine, [each for each in continuations if each.rank == rank]
+    def launch(
+        self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
+    ) -> Callable[[], Results]:
+        engine = self._engine
         tokens, sequences, readouts = self._input_tokens(own), [], []
         for row, (job, choice, positions, log, pages, *_) in enumerate(own):
             state = StatePages(*pages.get(RECURRENT, ()), *pages.get(RECURRENT, ()))  # in place
             sequences.append(SequenceRows(positions, positions.stop, (), window_pages=pages, state=state))
             predicted = range(positions.stop, positions.stop + 1)
             readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
-        head = engine.head.launch(engine.forward(sequences, tokens), tokens, readouts)
+        hidden = engine.forward(sequences, tokens, exchange=engine.exchange(peers, batch_sizes))
+        head = engine.head.launch(hidden, tokens, readouts)
         self._drawn = head.drawn
         self._drawn_rows = {(each.job.lease, each.choice): row for row, each in enumerate(own)}
         return lambda: [

@@ -145,7 +145,7 @@ class Dispatcher:
         request = attempt.owner.request
         match event.outcome:
             case Outcome.RESERVED:
-                self._prefill_for_decode(attempt, peer)
+                self._prefill_for_decode(attempt, peer, event.intake)
             case Outcome.ADMITTED:
                 attempt.admitted, attempt.admitted_s = True, self._clock.now_s
                 if request.cached_tokens is None:  # a later attempt finds what the first one computed
@@ -226,7 +226,7 @@ class Dispatcher:
         peers = find(job, tracked.fingerprint)
         if peers:
             queue.served_s = self._clock.now_s
-        if not (peers := [peer for peer in peers if len(peer.leases) < WINDOW]):
+        if not (peers := [peer for peer in peers if len(peer.leases) < WINDOW * peer.pools]):
             return False
         if self._is_suspect(tracked):
             # A request on trial that is back in a queue loses its turn, or the two could wait for each other.
@@ -246,9 +246,10 @@ class Dispatcher:
     def _is_running(tracked: _Tracked | None) -> bool:
         return tracked is not None and any(each.prefill or each.decode for each in tracked.attempts.values())
 
-    def _prefill_for_decode(self, attempt: _Attempt, decode: Peer) -> None:
+    def _prefill_for_decode(self, attempt: _Attempt, decode: Peer, kv_intake: str) -> None:
         if peers := self.fleet.prefill_candidates(attempt.job, decode.identity.fingerprint):
-            attempt.prefill = self.fleet.assign(replace(attempt.job, destination=decode.address), peers)
+            job = replace(attempt.job, destination=decode.address, kv_intake=kv_intake)
+            attempt.prefill = self.fleet.assign(job, peers)
         else:
             self._reopen(attempt)
 

@@ -10,7 +10,7 @@ from common.protocol.messages import WORKER_FIELDS, Action, Cancel, Control, Ide
 from router.fleet.affinity import SentPrefixes, prefix_hashes
 from splitfill.errors import ContextLengthError, InvalidRequestError
 
-# Jobs that a router keeps on one worker. The rest wait in the router, where any worker can take them.
+# Jobs that a router keeps on one pool. The rest wait in the router, where any worker can take them.
 WINDOW = 512
 
 # Sending a job away from its prefix must save this many queued tokens for each token that it has to recompute.
@@ -42,6 +42,11 @@ class Peer:
     def usable(self) -> bool:
         return self.problem is None and not self.load.draining
 
+    @property
+    def pools(self) -> int:
+        """The ranks of a prefill group share their pages. Each decode rank has its own."""
+        return max(1, len(self.identity.pids)) if self.role == "decode" else 1
+
     def assign(self, job: Job, tokens: int) -> None:
         self.leases[job.lease] = tokens
         self.leased_tokens += tokens
@@ -71,7 +76,9 @@ class Fleet:
         choice_matters = self._caching and candidates[0].role == "prefill" and self._prefill_groups() > 1
         hashes = prefix_hashes(job) if choice_matters else []
         work = {peer: len(job.tokens) - peer.prefixes.matched_tokens(hashes) for peer in candidates}
-        peer = min(candidates, key=lambda peer: (peer.leased_tokens + _AFFINITY * work[peer], len(peer.prefixes)))
+        peer = min(
+            candidates, key=lambda peer: (peer.leased_tokens / peer.pools + _AFFINITY * work[peer], len(peer.prefixes))
+        )
         peer.prefixes.remember(hashes, peer.identity.kv_tokens)
         peer.assign(job, work[peer])
         return peer

@@ -211,6 +211,7 @@ class Job(_message.Message):
     ARRIVAL_S_FIELD_NUMBER: _builtins.int
     DESTINATION_FIELD_NUMBER: _builtins.int
     SHIPS_KV_FIELD_NUMBER: _builtins.int
+    KV_INTAKE_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     TABLE_KEYS_FIELD_NUMBER: _builtins.int
     DROPPED_TABLES_FIELD_NUMBER: _builtins.int
@@ -221,6 +222,8 @@ class Job(_message.Message):
     destination: _builtins.str
     """The Intake that prefill ships to."""
     ships_kv: _builtins.bool
+    kv_intake: _builtins.str
+    """Where KV goes instead, if a decode rank above 0 owns the request."""
     cache_salt: _builtins.str
     @_builtins.property
     def lease(self) -> Global___Lease: ...
@@ -253,13 +256,14 @@ class Job(_message.Message):
         arrival_s: _builtins.float = ...,
         destination: _builtins.str = ...,
         ships_kv: _builtins.bool = ...,
+        kv_intake: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         table_keys: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         dropped_tables: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "output_scoring", b"output_scoring", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "kv_intake", b"kv_intake", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -568,12 +572,14 @@ class Event(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_FIELD_NUMBER: _builtins.int
+    INTAKE_FIELD_NUMBER: _builtins.int
     outcome: _builtins.int
     """An Outcome of common/protocol/messages.py."""
     choice: _builtins.int
     message: _builtins.str
     cached_tokens: _builtins.int
     kv_bytes: _builtins.int
+    intake: _builtins.str
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     def __init__(
@@ -585,10 +591,11 @@ class Event(_message.Message):
         message: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
         kv_bytes: _builtins.int = ...,
+        intake: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "kv_bytes", b"kv_bytes", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "intake", b"intake", "kv_bytes", b"kv_bytes", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
     _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015
@@ -679,7 +686,7 @@ class RankWork(_message.Message):
     """KV that it computed and stored, and the size of its pool."""
     pool_bytes: _builtins.int
     gathered_bytes: _builtins.int
-    """KV that it received from the other ranks."""
+    """KV, and rows for divided weights, that it received from the other ranks."""
     shipped_bytes: _builtins.int
     """KV and scores that it handed to its links."""
     def __init__(

@@ -101,7 +101,7 @@ class Worker:
 
 
 class IntakeStub:
-    """Served by routers and decode workers. Every prefill rank ships its own share here.
+    """Served by routers and decode ranks. Every prefill rank ships its own share here.
     """
 
     def __init__(self, channel):
@@ -118,7 +118,7 @@ class IntakeStub:
 
 
 class IntakeServicer:
-    """Served by routers and decode workers. Every prefill rank ships its own share here.
+    """Served by routers and decode ranks. Every prefill rank ships its own share here.
     """
 
     def Deliver(self, request_iterator, context):
@@ -144,7 +144,7 @@ def add_IntakeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Intake:
-    """Served by routers and decode workers. Every prefill rank ships its own share here.
+    """Served by routers and decode ranks. Every prefill rank ships its own share here.
     """
 
     @staticmethod

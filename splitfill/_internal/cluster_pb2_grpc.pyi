@@ -57,7 +57,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class IntakeStub:
-    """Served by routers and decode workers. Every prefill rank ships its own share here."""
+    """Served by routers and decode ranks. Every prefill rank ships its own share here."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -67,13 +67,13 @@ class IntakeStub:
 
 @_typing.type_check_only
 class IntakeAsyncStub(IntakeStub):
-    """Served by routers and decode workers. Every prefill rank ships its own share here."""
+    """Served by routers and decode ranks. Every prefill rank ships its own share here."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Deliver: _aio.StreamStreamMultiCallable[_cluster_pb2.Delivery, _cluster_pb2.Receipt]  # type: ignore[assignment]
 
 class IntakeServicer(metaclass=_abc_1.ABCMeta):
-    """Served by routers and decode workers. Every prefill rank ships its own share here."""
+    """Served by routers and decode ranks. Every prefill rank ships its own share here."""
 
     @_abc_1.abstractmethod
     def Deliver(

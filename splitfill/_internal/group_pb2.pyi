@@ -95,6 +95,82 @@ class StepResults(_message.Message):
 Global___StepResults: _TypeAlias = StepResults  # noqa: Y015
 
 @_typing.final
+class HeldFrame(_message.Message):
+    """A frame that waits in a decode rank's inbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.int
+    size: _builtins.int
+    @_builtins.property
+    def header(self) -> _cluster_pb2.KvFrame:
+        """Without its data."""
+
+    def __init__(
+        self,
+        *,
+        header: _cluster_pb2.KvFrame | None = ...,
+        ticket: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "size", b"size", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeldFrame: _TypeAlias = HeldFrame  # noqa: Y015
+
+@_typing.final
+class DecodePool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PAGES_FIELD_NUMBER: _builtins.int
+    INTAKE_FIELD_NUMBER: _builtins.int
+    intake: _builtins.str
+    """Where the rank takes KV from prefill."""
+    @_builtins.property
+    def pages(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By window: the pages that choices may be given."""
+
+    def __init__(
+        self,
+        *,
+        pages: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        intake: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodePool: _TypeAlias = DecodePool  # noqa: Y015
+
+@_typing.final
 class RankStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -102,6 +178,8 @@ class RankStatus(_message.Message):
     UNDELIVERED_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    FAULTS_FIELD_NUMBER: _builtins.int
     stopping: _builtins.bool
     """It was told to stop, so its group should drain."""
     @_builtins.property
@@ -114,6 +192,12 @@ class RankStatus(_message.Message):
 
     @_builtins.property
     def work(self) -> _cluster_pb2.RankWork: ...
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldFrame]:
+        """What has reached a decode rank since the last status, and the leases of what was malformed."""
+
+    @_builtins.property
+    def faults(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Event]: ...
     def __init__(
         self,
         *,
@@ -121,10 +205,12 @@ class RankStatus(_message.Message):
         undelivered: _abc.Iterable[_cluster_pb2.Event] | None = ...,
         work: _cluster_pb2.RankWork | None = ...,
         stopping: _builtins.bool = ...,
+        frames: _abc.Iterable[Global___HeldFrame] | None = ...,
+        faults: _abc.Iterable[_cluster_pb2.Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["congested", b"congested", "stopping", b"stopping", "undelivered", b"undelivered", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["congested", b"congested", "faults", b"faults", "frames", b"frames", "stopping", b"stopping", "undelivered", b"undelivered", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,12 +224,15 @@ class RankReport(_message.Message):
 
     RANK_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
-    """These two are on a stream's first message."""
+    """These three are on a stream's first message."""
     @_builtins.property
     def identity(self) -> _cluster_pb2.Identity: ...
+    @_builtins.property
+    def pool(self) -> Global___DecodePool: ...
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepResults]:
         """One for each plan, in order."""
@@ -155,12 +244,13 @@ class RankReport(_message.Message):
         *,
         rank: _builtins.int = ...,
         identity: _cluster_pb2.Identity | None = ...,
+        pool: Global___DecodePool | None = ...,
         steps: _abc.Iterable[Global___StepResults] | None = ...,
         status: Global___RankStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "pool", b"pool", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "rank", b"rank", "status", b"status", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "pool", b"pool", "rank", b"rank", "status", b"status", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,12 +430,10 @@ class Continuation(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
-    RANK_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     stop: _builtins.int
     tokens: _builtins.bytes
     """int32: the end of the log before `stop`, as far back as the ranks do not have it."""
-    rank: _builtins.int
     @_builtins.property
     def choice(self) -> Global___Choice: ...
     @_builtins.property
@@ -363,23 +451,53 @@ class Continuation(_message.Message):
         tokens: _builtins.bytes = ...,
         tables: _abc.Mapping[_builtins.int, Global___PageTable] | None = ...,
         copies: _abc.Iterable[Global___PageCopy] | None = ...,
-        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "copies", b"copies", "rank", b"rank", "start", b"start", "stop", b"stop", "tables", b"tables", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "copies", b"copies", "start", b"start", "stop", b"stop", "tables", b"tables", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Continuation: _TypeAlias = Continuation  # noqa: Y015
 
 @_typing.final
+class Arrivals(_message.Message):
+    """Frames in the rank's inbox, and the page table through which to write them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGES_FIELD_NUMBER: _builtins.int
+    TICKETS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        tickets: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "tickets", b"tickets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Arrivals: _TypeAlias = Arrivals  # noqa: Y015
+
+@_typing.final
 class DecodePlan(_message.Message):
+    """For one rank."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     JOBS_FIELD_NUMBER: _builtins.int
     CONTINUATIONS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    ARRIVALS_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    BATCH_SIZES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Job]:
         """Those of the choices that run for the first time."""
@@ -388,16 +506,29 @@ class DecodePlan(_message.Message):
     def continuations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Continuation]: ...
     @_builtins.property
     def ended(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
+    @_builtins.property
+    def arrivals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arrivals]: ...
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tickets of frames that nothing needs."""
+
+    @_builtins.property
+    def batch_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The number of continuations on each rank of the group."""
+
     def __init__(
         self,
         *,
         jobs: _abc.Iterable[_cluster_pb2.Job] | None = ...,
         continuations: _abc.Iterable[Global___Continuation] | None = ...,
         ended: _abc.Iterable[Global___Choice] | None = ...,
+        arrivals: _abc.Iterable[Global___Arrivals] | None = ...,
+        dropped: _abc.Iterable[_builtins.int] | None = ...,
+        batch_sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continuations", b"continuations", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

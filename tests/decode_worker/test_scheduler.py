@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from common.cache.pages import PageAllocator
-from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
+from common.cache.state import RECURRENT, WHOLE, LayerState, RecurrentState, StateLayout, TokenTensor
 from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome
 from common.protocol.records import TOKENS_ONLY, Columns, bare
 from decode_worker import burst
+from decode_worker.inbox import Held
 from decode_worker.pages import DecodePages
 from decode_worker.reservation import ModelTraits
-from decode_worker.scheduler import DecodeScheduler
+from decode_worker.scheduler import DecodeScheduler, RankPool
 
 LAYOUT = StateLayout([LayerState((TokenTensor("kv", (4,), "float32"),))])
 STEADY, BLOCKS = ModelTraits(LAYOUT), ModelTraits(LAYOUT, prefill_tokens=0, block_tokens=4)
@@ -23,16 +24,16 @@ def output(job, choice, start, tokens):
     return Fragment(job.lease, choice, range(start, start + len(tokens)), TOKENS_ONLY, bare(np.array(tokens, np.int32)))
 
 
+def running(step):
+    return [each for plan in step.plans.values() for each in plan.continuations]
+
+
 class Worker:
-    def __init__(self, pages=100, traits=STEADY, **more):
-        self.pages, self.traits, self.sent, self._clock = PageAllocator(pages, 4), traits, [], 0
-        self.scheduler = DecodeScheduler(
-            DecodePages(LAYOUT, {WHOLE: self.pages}),
-            traits,
-            lambda _, item: self.sent.append(item),
-            lambda _: False,
-            **more,
-        )
+    def __init__(self, pages=100, traits=STEADY, ranks=1, **more):
+        allocators = [PageAllocator(pages, 4) for _ in range(ranks)]
+        self.pages, self.traits, self.sent, self._clock = allocators[0], traits, [], 0
+        pools = [RankPool(DecodePages(LAYOUT, {WHOLE: each}), str(rank)) for rank, each in enumerate(allocators)]
+        self.scheduler = DecodeScheduler(pools, traits, lambda _, item: self.sent.append(item), lambda _: False, **more)
 
     def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None):
         self._clock += 1
@@ -43,18 +44,18 @@ class Worker:
         self.step()
         return job
 
-    def fill(self, job):
+    def fill(self, job, rank=0):
         length = job.prompt_length
         records = np.ones(length - 1, PROMPT_COLUMNS.dtype)
         records["token_ids"], records["top_logprobs"], records["named_logprobs"] = job.tokens[1:], -2, -3
         self.scheduler.receive(Fragment(job.lease, PROMPT, range(1, length), PROMPT_COLUMNS, records))
         for choice in job.choices:
             self.scheduler.receive(output(job, choice, length, [7] * self.traits.prefill_tokens))
-        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(4 * length, np.int32)))
+        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(4 * length, np.int32)), rank)
         return job
 
     def record(self, step, count=1):
-        results = [output(each.job, each.choice, each.positions.stop, [7] * count) for each in step.continuations]
+        results = [output(each.job, each.choice, each.positions.stop, [7] * count) for each in running(step)]
         self.scheduler.record(step, results)
 
     def step(self, count=1):
@@ -90,7 +91,7 @@ def test_an_attempt_that_ends_before_its_first_output_leaves_no_scores(how):
     step = worker.scheduler.plan()
     {
         "aborted": lambda: worker.scheduler.cancel(Cancel(job.lease)),
-        "retracted": lambda: worker.scheduler.retract(job.lease),
+        "retracted": lambda: worker.scheduler.batches[0].retract(job.lease),
         "router lost": lambda: worker.scheduler.drop_owner(job.owner),
     }[how]()
     assert worker.pages.used, "the step in flight still names them"
@@ -111,11 +112,11 @@ def test_a_choice_that_leaves_mid_step_shifts_no_other(skipped, how):
     jobs = [worker.fill(job) for job in jobs]
     first, second = worker.scheduler.plan(), worker.scheduler.plan()
     if how == "retracted":
-        worker.scheduler.retract(jobs[skipped].lease)
+        worker.scheduler.batches[0].retract(jobs[skipped].lease)
     else:
         worker.scheduler.cancel(Cancel(jobs[skipped].lease, 0 if how == "finished" else None))
     for step in (first, second):
-        rows = enumerate(step.continuations)
+        rows = enumerate(running(step))
         worker.scheduler.record(step, [output(each.job, 0, each.positions.stop, [100 + row]) for row, each in rows])
     for number in range(3):
         tokens = [int(fragment.records["token_ids"][0]) for fragment in worker.fragments(str(number))[1:]]
@@ -151,8 +152,8 @@ def test_choices_share_the_prompt_and_copy_only_its_last_page():
     worker.fill(worker.add("a", length=41, n=4))
     step = worker.step()
     assert (
-        len(step.arrivals) == 1
-        and sum(len(each.copies) for each in step.continuations) == 3
+        len(step.plans[0].arrivals) == 1
+        and sum(len(each.copies) for each in running(step)) == 3
         and worker.pages.used == 11 + 3
     )
 
@@ -160,7 +161,7 @@ def test_choices_share_the_prompt_and_copy_only_its_last_page():
 def test_more_choices_than_pages_still_get_on():
     worker = Worker(pages=2, traits=BLOCKS)
     worker.fill(worker.add("a", length=1, max_tokens=2, n=5))
-    assert len(worker.step(4).continuations) == 1 and worker.fragments("a")
+    assert len(running(worker.step(4))) == 1 and worker.fragments("a")
 
 
 def test_a_late_frame_never_lands_in_reused_pages():
@@ -192,10 +193,10 @@ def test_an_idle_worker_waits_for_a_burst_and_a_busy_one_for_nobody():
     assert worker.scheduler.plan() is None
     worker.fill(second)
     step = worker.scheduler.plan()
-    assert len(step.continuations) == 2
+    assert len(running(step)) == 2
     worker.record(step)
     worker.add("late")
-    assert len(worker.scheduler.plan().continuations) == 2
+    assert len(running(worker.scheduler.plan())) == 2
 
 
 def test_a_burst_is_of_short_prompts_and_is_not_awaited_for_long(monkeypatch):
@@ -216,5 +217,51 @@ def test_the_router_hears_that_a_lease_is_done_however_its_last_choice_ends(retr
     job = worker.fill(worker.add("two", n=2))
     worker.scheduler.cancel(Cancel(job.lease, 0))
     assert Event(job.lease, Outcome.DONE) not in [item for item in worker.sent if isinstance(item, Event)]
-    worker.scheduler.retract(job.lease) if retracted else worker.scheduler.cancel(Cancel(job.lease, 1))
+    worker.scheduler.batches[0].retract(job.lease) if retracted else worker.scheduler.cancel(Cancel(job.lease, 1))
     assert Event(job.lease, Outcome.DONE) in [item for item in worker.sent if isinstance(item, Event)]
+
+
+def owners(worker):
+    reserved = [item for item in worker.sent if isinstance(item, Event) and item.outcome is Outcome.RESERVED]
+    return {item.lease.request: int(item.intake) for item in reserved}
+
+
+def test_a_request_goes_to_the_rank_with_the_least_kv_and_all_ranks_step_together():
+    worker = Worker(ranks=3)
+    lengths = {"long": 100, "a": 8, "b": 8, "c": 8, "d": 8}
+    jobs = {name: worker.add(name, length) for name, length in lengths.items()}
+    assert owners(worker) == {"long": 0, "a": 1, "b": 2, "c": 1, "d": 2}
+    for name, rank in owners(worker).items():
+        worker.fill(jobs[name], rank)
+    assert worker.step().batch_sizes == [1, 2, 2] and worker.scheduler.load().running == 5
+
+
+def test_a_waiting_request_takes_whichever_rank_has_room_first():
+    worker = Worker(pages=4, ranks=2)
+    _, second, _ = (worker.add(name, length=10, max_tokens=4) for name in "abc")
+    worker.scheduler.cancel(Cancel(second.lease))
+    worker.step()
+    assert owners(worker) == {"a": 0, "b": 1, "c": 1}
+
+
+def test_a_rank_is_told_to_drop_each_frame_that_nothing_needs():
+    worker = Worker(ranks=2)
+    elsewhere, own = worker.add("elsewhere"), worker.add("own")
+    leases = [own.lease, own.lease, elsewhere.lease, Lease("unknown", 0)]  # the second is a duplicate
+    for ticket, lease in enumerate(leases):
+        worker.scheduler.receive(KvFrame(lease, range(3), range(1), Held(ticket, 3 * 16)), 1)
+    plan = worker.step().plans[1]
+    assert [arrival.frame.data.ticket for arrival in plan.arrivals] == [0] and plan.dropped == [1, 2, 3]
+
+
+def test_a_shared_state_outlives_the_step_that_reads_it():
+    layout, states = StateLayout(LAYOUT.layers, recurrent=[RecurrentState(1, 1)]), PageAllocator(4, 1)
+    pages = DecodePages(layout, {WHOLE: PageAllocator(9, 4), RECURRENT: states})
+    first = pages.reserve(4)
+    second, (shared,) = pages.fork(first, copy_last=False), first.by_window[RECURRENT]
+    pages.launched()
+    pages.release(first)
+    pages.launched()
+    pages.extend(second, 5)
+    pages.collected()
+    assert states.references(shared)

@@ -30,8 +30,9 @@ class Worker:
             self.routers.emit(job, item)
 
     def congested(self, job):
-        """Prefill waits for its link to the job's destination, and decode for its stream to the router."""
-        congested = self.shipments[job.destination].congested if job.destination else self.routers.congested(job)
+        """Prefill waits for its links to the job's destinations, and decode for its stream to the router."""
+        links = [self.shipments[address] for address in (job.destination, job.kv_intake) if address]
+        congested = any(link.congested for link in links) if links else self.routers.congested(job)
         self.world.counts["jobs held back"] += congested
         return congested
 

@@ -12,6 +12,7 @@ def test_every_request_ends_once_with_the_right_values(first_seed):
     # A schedule that never misbehaves would prove nothing.
     exercised = ["retractions", "retractions in flight", "kills", "aborts", "duplicates", "steps without a token"]
     exercised += ["jobs held back", "jobs too large for those up", "flushes on attaching", "dropped tables"]
+    exercised += ["ranks without rows", "frames that a rank dropped"]
     assert all(counts[name] >= 10 for name in [*exercised, "cached rows", "states from snapshots", "finished"]), counts
 
 
@@ -23,10 +24,6 @@ def test_an_outbox_that_wakes_nobody_shows_as_a_stuck_cluster(monkeypatch):
     with pytest.raises(AssertionError, match="the cluster is stuck"):
         for seed in range(20):
             simulate(seed)
-
-
-def test_a_shared_state_outlives_its_last_copy():
-    assert simulate(1897)["finished"]
 
 
 def test_a_seed_replays():

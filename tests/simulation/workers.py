@@ -1,15 +1,18 @@
 """The production schedulers around the fake model. A step runs some time after its launch, and is read later still."""
 
+from functools import partial
+
 import numpy as np
 
 from common.cache.pages import NO_PAGE, PageAllocator, Shard
 from common.cache.state import RECURRENT, WHOLE, LayerState, RecurrentState, StateLayout, TokenTensor
 from common.protocol.messages import Fragment, KvFrame, not_finite
 from decode_worker import plan as decode_plan
+from decode_worker.inbox import Inbox, read_held
 from decode_worker.pages import DecodePages
 from decode_worker.plan import PENDING
 from decode_worker.reservation import ModelTraits
-from decode_worker.scheduler import DecodeScheduler
+from decode_worker.scheduler import DecodeScheduler, RankPool
 from prefill_worker.plan import PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import readouts_of
@@ -113,7 +116,7 @@ class PrefillGroup(Worker):
                 continue
             for rank in range(self.ranks):
                 for item in self._share(job, Shard(rank, self.ranks), start, values):
-                    self.world.ship(self, job.destination, item)
+                    self.world.ship(self, job.destination if isinstance(item, Fragment) else job.kv_destination, item)
         return faults
 
     def _share(self, job, shard, start, values):
@@ -142,30 +145,67 @@ class PrefillGroup(Worker):
 
 class DecodeWorker(Worker):
     def __init__(self, world, address, weights):
-        page_tokens = world.random.choice([1, 3, 4, 16])
-        tokens = world.pool_tokens + world.traits.block_tokens
-        super().__init__(world, address, Pool(-(-tokens // page_tokens), page_tokens), weights)
-        patience = world.random.choice([0, 0.9])
+        page_tokens, count = world.random.choice([1, 3, 4, 16]), world.random.choice([1, 1, 2, 3, 8])
+        self.ranks = [DecodeRank(world, number, page_tokens) for number in range(count)]
+        super().__init__(world, address, self.ranks[0].pool, weights)
+        self.states, patience = self.ranks[0].states, world.random.choice([0, 0.9])
 
         def awaits(unfilled):
             return bool(unfilled) and world.random.random() < patience
 
-        layout = world.traits.layout
+        pools = [
+            RankPool(DecodePages(world.traits.layout, rank.pools), f"{address}/{number}" if number else "")
+            for number, rank in enumerate(self.ranks)
+        ]
+        self.scheduler = DecodeScheduler(pools, world.traits, self.emit, self.congested, awaits)
+
+    def receive(self, item, number):
+        if not number:
+            self.scheduler.receive(item)
+            self.wake()
+        elif number < len(self.ranks):  # or it was meant for an earlier group at this address
+            self.ranks[number].inbox.hold(item)
+            self.ranks[number].unheard += self.ranks[number].inbox.report()
+
+    def actions(self):
+        """The leader hears of a rank's frames some time after they have come."""
+        return [partial(self._hear, number) for number, rank in enumerate(self.ranks) if rank.unheard]
+
+    def _hear(self, number):
+        self.scheduler.receive(read_held(self.ranks[number].unheard.pop(0)), number)
+        self.wake()
+
+    def execute(self, step):
+        self.world.counts["ranks without rows"] += any(step.batch_sizes) and not all(step.batch_sizes)
+        self.world.counts["frames that a rank dropped"] += sum(len(plan.dropped) for plan in step.plans.values())
+        fragments = [fragment for rank in self.ranks for fragment in rank.execute(step)]
+        self.world.random.shuffle(fragments)
+        return fragments
+
+    def check_empty(self):
+        assert not any(rank.inbox.frames or any(pool.used for pool in rank.pools.values()) for rank in self.ranks)
+
+
+class DecodeRank:
+    def __init__(self, world, number, page_tokens):
+        self.world, self.number, layout = world, number, world.traits.layout
+        pages = -(-(world.pool_tokens + world.traits.block_tokens) // page_tokens)
+        self.pool = Pool(pages + world.random.choice([0, number]), page_tokens)
         window_pages = layout.most_pages(WINDOW, page_tokens) * world.random.choice([1, 2, 50])
         self.pools = {WHOLE: self.pool, WINDOW: Pool(window_pages, page_tokens)}
         self.states = Pool(world.random.choice([4, 40]), HEADS) if layout.recurrent_heads else None
         self.pools |= {RECURRENT: self.states} if self.states else {}
-        self.scheduler = DecodeScheduler(
-            DecodePages(layout, self.pools), world.traits, self.emit, self.congested, awaits
-        )
-        self.codecs, self.drawn = (decode_plan.PlanCodec(), decode_plan.PlanCodec()), {}
+        self.inbox, self.unheard, self.drawn = Inbox(), [], {}
+        self.codecs = decode_plan.PlanCodec(number), decode_plan.PlanCodec(number, self.inbox)
 
-    def execute(self, step):
+    def execute(self, group):
+        group = self.codecs[1].read(self.codecs[0].write(group)) if self.number else group
+        step = group.plans.get(self.number, decode_plan.Plan())
+        assert len(step.continuations) == group.batch_sizes[self.number]
         for frame, pages in step.arrivals:
             stack = self.world.traits.layout.stacks[frame.stack]
             for position, value in zip(frame.positions, frame.data[:: stack.words].tolist(), strict=True):
                 self.pools[stack.window].write(pages, position, value)
-        step = self.codecs[1].read(self.codecs[0].write(step))
         for copy in (copy for each in step.continuations for copy in each.copies):
             self.pools[copy.window].copy([copy])
         fragments, drawn, block = [], {}, self.world.traits.block_tokens
@@ -186,8 +226,7 @@ class DecodeWorker(Worker):
                 drawn[job.lease, choice] = rows[-1][1]
             columns, produced = job.output_scoring.columns, range(positions.stop, positions.stop + count)
             fragments.append(Fragment(job.lease, choice, produced, columns, model.records(columns, rows)))
-        self.drawn = drawn if step.continuations else self.drawn
-        self.world.random.shuffle(fragments)
+        self.drawn = drawn if any(group.batch_sizes) else self.drawn
         return fragments
 
 

@@ -70,7 +70,11 @@ class World:
 
     def ship(self, sender, address, item):
         size_bytes = item.size_bytes if isinstance(item, Fragment) else 64 + item.data.nbytes
-        sender.shipments[address].put((self.routers.get(address) or self.workers[address], item), size_bytes)
+        name, _, rank = address.partition("/")
+        receiver = self.routers.get(name) or self.workers[name]
+        if isinstance(receiver, DecodeWorker):
+            receiver = partial(receiver.receive, number=int(rank or 0))
+        sender.shipments[address].put((receiver, item), size_bytes)
 
     def post(self, sender, receiver, item):
         copies = 2 if self.random.random() < self.disorder / 4 else 1
@@ -90,6 +94,7 @@ class World:
             actions += [worker.launch] if worker.can_plan else []
             actions += [partial(self._run_step, worker)] if worker.launched else []
             actions += [worker.collect] if worker.finished else []
+            actions += worker.actions() if isinstance(worker, DecodeWorker) else []
             actions += [partial(self._send, worker, link) for link in worker.shipments.values() if link.unsent_bytes]
         for dispatcher in self.routers.values():
             for peer in dispatcher.fleet.peers:
@@ -112,8 +117,7 @@ class World:
         if isinstance(receiver, Dispatcher):
             receiver.on_fragment(item)
         elif receiver:
-            receiver.scheduler.receive(item)
-            receiver.wake()
+            receiver(item)
 
     def _submit(self):
         self.requests_left -= 1
@@ -169,9 +173,10 @@ class World:
         elif kind == "jam" and worker:
             for stream in worker.streams.values():
                 stream.jammed_turns = 30
-        elif kind == "retract" and isinstance(worker, DecodeWorker) and worker.scheduler._holders:
+        elif kind == "retract" and isinstance(worker, DecodeWorker) and worker.scheduler.load().running:
             self.counts["retractions in flight"] += bool(worker.launched or worker.finished)
-            worker.scheduler.retract(chance.choice(list(worker.scheduler._holders)))
+            batch = chance.choice([batch for batch in worker.scheduler.batches if batch.leases])
+            batch.retract(chance.choice(list(batch.leases)))
             worker.wake()
 
     def _kill_router(self, address):
@@ -217,6 +222,8 @@ class World:
             worker.scheduler.flush_cache()
             assert worker.pool.free == worker.pool.total
             assert not (worker.states and worker.states.used)
+            if isinstance(worker, DecodeWorker):
+                worker.check_empty()
         for dispatcher in self.routers.values():
             assert not any(peer.leases or peer.leased_tokens for peer in dispatcher.fleet.peers)
             for control in dispatcher.fleet.controls:

@@ -118,7 +118,8 @@ class Services(contextlib.ExitStack):
         return [self.start(prefill_service, Assignment(settings, address, rank)) for rank in range(settings.cp)]
 
     def decode(self, settings, address):
-        return [self.start(decode_service, Assignment(settings, address))]
+        ranks = range(settings.decode_ranks)
+        return [self.start(decode_service, Assignment(settings, address, rank)) for rank in ranks]
 
     def router(self, settings, prefill, decode):
         assignment = Assignment(settings, self.address(), 0, tuple(prefill), tuple(decode))

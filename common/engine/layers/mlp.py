@@ -25,7 +25,9 @@ _CUT_UNIT, _FINE_CUT_UNIT = 128, 32
 def divide(count: int, ranks: int, unit: int = 1) -> list[range]:
     """Each rank's run, as even as whole units allow. Some may be empty, but never the last."""
     units = -(-count // unit)
-    return [range(units * rank // ranks * unit, min(count, units * (rank + 1) // ranks * unit)) for rank in range(ranks)]
+    return [
+        range(units * rank // ranks * unit, min(count, units * (rank + 1) // ranks * unit)) for rank in range(ranks)
+    ]
 
 
 class GatedMlp(Module):

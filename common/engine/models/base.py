@@ -60,7 +60,7 @@ class Model(Module):
 
         Beside experts, dense MLPs are a small part of a model. Left whole, they keep its bits at any number of ranks.
         """
-        experts = [module for module in self.modules() if isinstance(module, RoutedExperts)]
+        experts = self.experts
         dense = [] if experts else [module for module in self.modules() if isinstance(module, GatedMlp)]
         if not (experts or dense):
             raise StartupError(
@@ -103,6 +103,10 @@ class Model(Module):
     @cached_property
     def sources(self) -> Sources:
         return Sources(self, self.embedding_name)
+
+    @property
+    def experts(self) -> list[RoutedExperts]:
+        return [module for module in self.modules() if isinstance(module, RoutedExperts)]
 
     @property
     def head_matrix(self) -> Matrix:

@@ -44,7 +44,9 @@ class RowExchange:
         served, bounds = np.flatnonzero(served_by == rank), per_row * np.cumsum([0, *self._counts])
         own = served_by[bounds[rank] : bounds[rank + 1]]
         visits = self._device.to_device(served)
-        outputs = mix(x[visits // per_row], chosen.view(-1, 1)[visits] - holders[rank].start, shares.view(-1, 1)[visits])
+        outputs = mix(
+            x[visits // per_row], chosen.view(-1, 1)[visits] - holders[rank].start, shares.view(-1, 1)[visits]
+        )
         sent, received = np.diff(np.searchsorted(served, bounds)), np.bincount(own, minlength=ranks)
         places = self._device.to_device(np.argsort(np.argsort(own, kind="stable")))
         return self._return(outputs, sent.tolist(), received.tolist())[places].view(shape)
