@@ -61,6 +61,6 @@ class PrefillRank(Rank[Plan]):
                 self._meter.count(
                     "shipped_bytes", (result.records if isinstance(result, Fragment) else result.data).nbytes
                 )
-                self._shipper.ship(job.destination, result)
+                self._shipper.ship(job.destination if isinstance(result, Fragment) else job.kv_destination, result)
         self.on_status()
         return faults
