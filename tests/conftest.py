@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.checkpoints import write_checkpoint  # noqa: E402
 from tests.support.clusters import in_process  # noqa: E402
+from tests.support.quantised import write_quantised  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,6 +36,12 @@ def pytest_ignore_collect(collection_path, config):
 def tiny(tmp_path_factory):
     """tiny(family) is the folder of that family's checkpoint."""
     return cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def twins(tiny, tmp_path_factory):
+    """twins(family, format) is that checkpoint quantised, and multiplied out again."""
+    return cache(lambda family, format: write_quantised(tiny(family), tmp_path_factory.mktemp(family), format))
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ class Checkpoint:
         if saved is None:
             raise StartupError(
                 f"Found no config.json for {self.name!r}. Give a folder or a model on the Hugging Face hub that "
-                "has one."
+                "has one. GGUF files are not read."
             )
         whole, self.config = read_config(self.name, saved)
         # As in the file, so that the fingerprint does not depend on the version of transformers.

@@ -8,6 +8,7 @@ from tests.support import oracle
 from tests.support.bits import bits_of, generation_bits
 from tests.support.checkpoints import write_checkpoint
 from tests.support.clusters import Services, in_process, processes, wait_until
+from tests.support.quantised import write_quantised
 
 SCORES = {"prompt_scores": ScoreOptions(top_k=3), "output_scores": ScoreOptions(top_k=3, entropy=True)}
 SAMPLED = Sampling(max_tokens=10, n=2, seed=1, ignore_eos=True)
@@ -33,7 +34,8 @@ def undivided_bits(model):
 @pytest.mark.parametrize(
     ("family", "cp", "decode_ranks"),
     [
-        *((family, *sizes) for family in ("qwen3.5-moe", "gpt-oss") for sizes in [(4, 2), (3, 1)]),
+        ("qwen3.5-moe", 4, 2),
+        ("qwen3.5-moe", 3, 1),
         ("qwen3-moe", 2, 6),  # more ranks than experts
         ("gemma4-moe", 3, 2),
         ("glm", 1, 3),
@@ -49,6 +51,21 @@ def test_experts_give_the_same_bits_in_any_number_of_shards(tiny, family, cp, de
 
 
 @pytest.mark.parametrize(
+    ("family", "format", "cp", "decode_ranks"),
+    [("deepseek", "fp8", 8, 8), ("gpt-oss", "mxfp4", 4, 2), ("gpt-oss", "mxfp4", 3, 1)],
+)
+def test_published_formats_and_layouts_in_real_processes(twins, family, format, cp, decode_ranks):
+    quantised, dequantised = twins(family, format)
+    flags = {"cp": cp, "decode_ranks": decode_ranks, "chunk_tokens": 128, "kv_tokens": 4096}
+    with processes(quantised, shard_weights=True, **flags) as cluster:
+        generations = run(cluster)
+        cluster.wait_until_idle()
+    for generation in generations:
+        oracle.assert_generation_matches(generation, dequantised)
+    assert list(map(generation_bits, generations)) == undivided_bits(dequantised)
+
+
+@pytest.mark.parametrize(
     ("family", "cp", "decode_ranks"),
     [("llama", 4, 2), ("llama", 3, 1), ("llama-biased", 2, 4), ("qwen3.5", 2, 2), ("gemma4", 3, 2)],
 )
@@ -58,9 +75,12 @@ def test_dense_layers_match_transformers_in_any_number_of_shards(tiny, family, c
             oracle.assert_generation_matches(generation, tiny(family))
 
 
-def test_with_equal_shards_a_dense_rollout_equals_its_rescoring(tmp_path):
-    model = write_checkpoint(tmp_path, "llama", intermediate_size=3 * 128 + 40)
-    with in_process(model, shard_weights=True, cp=3, decode_ranks=3, chunk_tokens=50, same_bits=True) as cluster:
+@pytest.mark.parametrize("format", ["fp8, 128", "ct int4, channel"])
+def test_with_equal_shards_a_dense_rollout_equals_its_rescoring(tmp_path, format):
+    """The narrower MLP is cut inside its blocks."""
+    plain = write_checkpoint(tmp_path / "plain", "llama", intermediate_size=200 if "fp8" in format else 3 * 128 + 40)
+    quantised, model = write_quantised(plain, tmp_path, format)
+    with in_process(quantised, shard_weights=True, cp=3, decode_ranks=3, chunk_tokens=50, same_bits=True) as cluster:
         generations = run(cluster)
         cluster.client.flush_cache()
         for generation in generations:

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from common.engine.backends.cuda.operators import triton_backend
 from common.engine.backends.cuda.tiling import Chip
 from common.engine.backends.device import Device
+from common.engine.backends.formats import WHOLE, Quantised
 from common.engine.backends.index_keys import IndexKeys, Search
 from common.engine.backends.reference.delta_rule import DeltaShape, DeltaWeights, Segments
 from common.engine.backends.reference.gemm import Matrix
@@ -77,6 +78,25 @@ def sparse_and_experts(ops, fp8):
     ops.gemm.experts(empty(2, 256), *routing, gate_up, partial(ops.rowwise.gate, function="gelu_tanh"), down)
 
 
+def quantised(ops):
+    """The experts of DeepSeek V3.2, Kimi K2.5 and gpt-oss, and a product of a Llama with a scale for each output."""
+
+    def matrix(format, *shape):
+        codes, scales = ops.gemm.allocate_quantised(shape, format)
+        return Matrix(codes, *shape[-2:], scales, format)
+
+    routing = torch.zeros(2, 8, dtype=torch.int64), torch.empty(2, 8)
+    for format, width in [
+        (Quantised("e4m3", 16, 128, torch.float32), 7168),
+        (Quantised("int4", 1, 32, torch.bfloat16), 7168),
+        (Quantised("e2m1", 1, 32, torch.uint8), 2880),
+    ]:
+        x, stack = torch.empty(2, width, dtype=ops.dtype), matrix(format, 8, width, width)
+        ops.gemm.experts(x, *routing, stack, lambda inner: inner, stack)
+    llama = matrix(Quantised("e4m3", 1, WHOLE, torch.bfloat16), 1024, HIDDEN_SIZE)
+    ops.gemm.linear(torch.empty(2, HIDDEN_SIZE, dtype=ops.dtype), llama)
+
+
 def other_published_shapes(ops):
     def empty(*shape):
         return torch.empty(shape, dtype=ops.dtype)
@@ -131,6 +151,7 @@ if __name__ == "__main__":
         recurrence(ops_for(capability, torch.bfloat16))
         sparse_and_experts(ops_for(capability, torch.bfloat16), fp8=True)
         other_published_shapes(ops_for(capability, torch.bfloat16))
+        quantised(ops_for(capability, torch.bfloat16))
         # The other tilings are the same on every chip, so the one with less shared memory is their test.
         if capability != 90:
             products(ops_for(capability, torch.float16), 256, with_head=False, cap=50.0)

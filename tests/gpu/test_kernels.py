@@ -13,7 +13,7 @@ from common.engine.backends.reference.rowwise import HeadNorms
 from common.engine.batch import SequenceRows, bidirectional, causal
 from tests.gpu.backends import DTYPES, needs_card_or_interpreter, open_triton
 from tests.support import delta_rule, sparse
-from tests.support.operators import matrix_of
+from tests.support.operators import QUANTISED, matrix_of, random_quantised
 
 pytestmark = [pytest.mark.gpu, needs_card_or_interpreter]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,6 +72,26 @@ def test_experts(dtype, biased):
     mixed = ops.gemm.experts(rows, chosen, shares, *experts)
     assert mixed.isnan().any(1).nonzero().tolist() == [[5]]
     assert_close(mixed, plain.gemm.experts(rows, chosen, shares, *experts))
+
+
+@each_dtype
+@pytest.mark.parametrize("format", QUANTISED, ids=str)
+def test_quantised_products(dtype, format):
+    backend, ops, plain = twins(dtype)
+    (matrix, weight), bias = random_quantised(ops, format, 140, 166), noise(backend, 140)
+    rows = noise(backend, 67, 166)
+    product = ops.gemm.linear(rows, matrix, bias)
+    assert_close(product, plain.gemm.linear(rows, matrix_of(plain, weight), bias))
+    assert torch.equal(ops.gemm.linear(rows[-2:], matrix, bias), product[-2:])
+
+    gate, routing = partial(plain.rowwise.gate, function="silu"), noise(backend, 3, 3).float().softmax(1).topk(2)
+    given = noise(backend, 3, 72), routing.indices, routing.values
+    (gate_up, first), (down, second) = (
+        random_quantised(ops, format, 3, 40, 72),
+        random_quantised(ops, format, 3, 72, 20),
+    )
+    expected = plain.gemm.experts(*given, matrix_of(plain, first), gate, matrix_of(plain, second))
+    assert_close(ops.gemm.experts(*given, gate_up, gate, down), expected)
 
 
 @each_dtype

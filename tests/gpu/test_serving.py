@@ -48,6 +48,15 @@ def test_scores_and_decoding_match_transformers(tiny, family, length):
     oracle.assert_generation_matches(generation, tiny(family))
 
 
+@pytest.mark.parametrize(("family", "format"), [("llama", "fp8, 128"), ("gpt-oss", "mxfp4")])
+def test_a_quantised_checkpoint_matches_its_twin(twins, family, format):
+    quantised, dequantised = twins(family, format)
+    sampling, scores = Sampling(max_tokens=2, seed=1, ignore_eos=True), ScoreOptions()
+    with serving(quantised, "float32") as cluster:
+        generation = cluster.client.generate([5, 6, 7], sampling, prompt_scores=scores, output_scores=scores)
+    oracle.assert_generation_matches(generation, dequantised)
+
+
 @torch.inference_mode()
 def test_a_family_on_the_layers_of_transformers(tmp_path):
     """Without a cluster, whose stand-in for cuBLAS would also take the place of transformers' products."""

@@ -31,6 +31,8 @@ class MatrixModule(Loadable):
         self.weight = parameter(*shape)
         self.scales: nn.Parameter | None = None
         self.quantised: Quantised | None = None
+        # Whether it comes quantised, in a way that the products do not take.
+        self.multiplied_out = False
 
     @property
     def matrix(self) -> Matrix:
@@ -42,7 +44,9 @@ class MatrixModule(Loadable):
     def allocate(self, path: str, device: torch.device, stored: Mapping[str, Format]) -> None:
         parts = [source for source in self.sources(path) if len(source.shape) > 1]
         formats = {stored[source.name] for source in parts}
-        self.quantised = self._quantised_format(formats, parts)
+        if self.stays_quantised and not self.wide and any(isinstance(each, Quantised) for each in formats):
+            self.quantised = self._quantised_format(formats, parts)
+            self.multiplied_out = not self.quantised
         if self.quantised:
             tensors = self._gemm.allocate_quantised(self._shape, self.quantised)
             self.weight, self.scales = (nn.Parameter(tensor, requires_grad=False) for tensor in tensors)
@@ -55,7 +59,7 @@ class MatrixModule(Loadable):
         """With blocks that none of its cuts crosses. None if there are none that the back ends take."""
         given = [each.transposed() if self.transposed else each for each in formats if isinstance(each, Quantised)]
         kinds = {(each.codes, each.scales) for each in given}
-        if self.wide or not self.stays_quantised or len(given) < len(formats) or len(kinds) > 1:
+        if len(given) < len(formats) or len(kinds) > 1:
             return None
         heights = (part.shape[-1 if self.transposed else -2] for part in parts if len(parts) > 1)
         rows = math.gcd(*(each.rows for each in given), *heights, *self._row_cuts())

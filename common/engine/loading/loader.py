@@ -27,6 +27,13 @@ _ALONE = Shard()
 def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard = _ALONE) -> Model:
     """`shard` is the worker's place in its group."""
     model = _with_weights(checkpoint, backend, settings, shard)
+    if widened := [path for path, module in model.named_modules() if getattr(module, "multiplied_out", False)]:
+        logger.warning(
+            "%d matrices, such as %s, are multiplied out and take the memory of unquantised ones. "
+            "docs/quantisation.md lists the causes.",
+            len(widened),
+            widened[0],
+        )
     if uneven := model.examine(backend):
         cause = f"transformers' layers use torch's {', '.join(uneven)}, whose rounding depends on the batch"
         if settings.same_bits:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.engine.backends.formats import FP8, Codes, Format, Quantised
 from common.engine.loading.schemes import Scheme
-from common.engine.loading.stored import Index, StoredTensor
+from common.engine.loading.stored import Index, StoredTensor, covering
 from splitfill.errors import StartupError
 
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
@@ -86,11 +86,14 @@ def _join(name: str, codes: StoredTensor, scales: StoredTensor, scheme: Scheme) 
         raise StartupError(
             f"{scales.name} has shape {scales.shape}, but config.json implies {formats[0].grid(shape)}. {_MISMATCH}"
         )
-    grid = format.grid(shape)
+    grid, column_bytes = format.grid(shape), {"int4": 4, "e2m1": 16}.get(kind, 1)
 
     def fetch_codes(index: Index) -> Tensor:
-        data = codes.fetch(index)
-        return data.flatten(-2) if kind == "e2m1" else data.view(torch.uint8)
+        *rows, own = index
+        assert isinstance(own, slice)
+        data = codes.fetch((*rows, covering(own, column_bytes)))
+        data = data.flatten(-2) if kind == "e2m1" else data.view(torch.uint8)
+        return data[..., own.start % column_bytes :][..., : own.stop - own.start]
 
     def fetch_scales(index: Index) -> Tensor:
         values = scales.fetch(index) if scales.shape == grid else scales.fetch(()).reshape(grid)[index]

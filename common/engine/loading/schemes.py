@@ -38,7 +38,9 @@ class Scheme:
 def read_scheme(config: Any) -> Scheme | None:
     if not config:
         return None
-    method = config.get("quant_method") if isinstance(config, dict) else config
+    if not isinstance(config, dict):
+        raise _unsupported("the quantization_config", config)
+    method = config.get("quant_method")
     try:
         if method == "fp8":
             return _fp8(config)
@@ -48,6 +50,8 @@ def read_scheme(config: Any) -> Scheme | None:
             return _compressed_tensors(config)
     except (AttributeError, TypeError, re.error) as error:
         raise StartupError(f"The quantization_config of config.json is malformed ({error}). Correct it.") from None
+    if method == "modelopt":
+        raise _unsupported("modelopt's quant_algo", config.get("quant_algo"))
     raise _unsupported("quant_method", method)
 
 

@@ -12,10 +12,12 @@ from common.engine.backends.formats import BLOCK_COLUMNS, BLOCK_ROWS, Format, Qu
 from splitfill.errors import StartupError
 
 Index: TypeAlias = tuple[int | slice, ...]
-# Gives `tensor[index]`, which may be a view of a file.
+# Gives `tensor[index]`, which is not to be written to.
 Fetch: TypeAlias = Callable[[Index], Tensor]
 # A matrix is read in pieces of about this many weights.
 _PIECE_WEIGHTS = 1 << 19
+# A piece of a transposed one takes a read for each of the file's rows, so it has at least this many columns.
+_PIECE_COLUMNS = 1024
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class StoredTensor:
     # Of the whole tensor.
     _shape: tuple[int, ...]
     _format: Format
-    # Both take an index without the columns. Codes come as uint8, and scales as the whole format's grid.
+    # Codes are indexed and come as bytes, and scales as the whole format's grid.
     fetch: Fetch
     _fetch_scales: Fetch | None
     # What it covers in each dimension of the whole, and whether it then swaps the last two.
@@ -85,8 +87,8 @@ class StoredTensor:
 
     def pieces(self) -> Iterator[tuple[int, "StoredTensor"]]:
         """Of a matrix: runs of rows that are small enough to read at once, each with its first row."""
-        width = self._shape[-2 if self._transposed else -1]
-        step = max(1, _PIECE_WEIGHTS // max(1, width) // BLOCK_ROWS) * BLOCK_ROWS
+        step = max(1, _PIECE_WEIGHTS // max(1, self.shape[-1]) // BLOCK_ROWS) * BLOCK_ROWS
+        step = max(step, _PIECE_COLUMNS) if self._transposed else step
         return ((first, self[first : first + step]) for first in range(0, len(self), step))
 
     def read(self) -> Tensor:
@@ -96,8 +98,7 @@ class StoredTensor:
             values = code_values(self._codes(whole), whole.codes)[..., columns.start % whole.per_byte :]
             values = values[..., : len(columns)].mul_(scale_values(self._scales(whole, 1, 1)))
         else:
-            index = _index(self._window)
-            values = self.fetch(index[:-1])[..., *index[-1:]]
+            values = self.fetch(_index(self._window))
         return values.mT if self._transposed else values
 
     def read_as(self, held: Quantised) -> tuple[Tensor, Tensor]:
@@ -120,8 +121,7 @@ class StoredTensor:
 
     def _codes(self, whole: Quantised) -> Tensor:
         columns = self._runs[1]
-        codes = self.fetch(_index(self._window[:-1]))
-        codes = codes[..., columns.start // whole.per_byte : -(-columns.stop // whole.per_byte)]
+        codes = self.fetch((*_index(self._window[:-1]), covering(columns, whole.per_byte)))
         if whole.codes == "e4m3" and (codes & 0x7F).max() == 0x7F:  # the kernels would take it for 480
             raise StartupError(f"{self.name} holds NaN. Download or quantise the checkpoint again.")
         return codes
@@ -130,9 +130,8 @@ class StoredTensor:
         """Those of every so many rows and columns."""
         assert self._fetch_scales
         rows, columns = self._runs
-        top, left = rows.start // whole.rows, columns.start // whole.columns
-        grid = self._fetch_scales((*_index(self._window[:-2]), slice(top, -(-rows.stop // whole.rows))))
-        grid = grid[..., left : -(-columns.stop // whole.columns)]
+        stack = _index(self._window[:-2])
+        grid = self._fetch_scales((*stack, covering(rows, whole.rows), covering(columns, whole.columns)))
         if not scale_values(grid).isfinite().all():
             raise StartupError(f"A scale of {self.name} is not finite. Download or quantise the checkpoint again.")
         for dim, run, side, step in ((-1, columns, whole.columns, width), (-2, rows, whole.rows, height)):
@@ -140,6 +139,11 @@ class StoredTensor:
                 blocks = torch.arange(run.start, run.stop, step, device=grid.device) // side
                 grid = grid.index_select(dim, blocks - run.start // side)
         return grid
+
+
+def covering(run: range | slice, side: int) -> slice:
+    """The blocks that the run touches."""
+    return slice(run.start // side, -(-run.stop // side))
 
 
 def block_side(side: int, run: range) -> int:

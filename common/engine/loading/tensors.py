@@ -1,10 +1,13 @@
 """The tensors in a checkpoint's files."""
 
+import itertools
+import json
+import math
+import operator
 import zipfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,52 +19,51 @@ from splitfill.errors import StartupError
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
 _DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32}
-# How much is read before the files are mapped anew. That parses a header again, so a long one allows more.
-_MAPPED_BYTES, _MAPPED_BYTES_PER_TENSOR = 2 << 20, 2 << 10
+_LENGTH_BYTES = 8
 
 
 def open_tensors(paths: Sequence[Path]) -> dict[str, StoredTensor]:
     """Reads only the headers."""
-    mappings = _Mappings()
     return {
         tensor.name: tensor
         for path in paths
-        for tensor in (_open_pickle(path) if path.suffix == ".bin" else mappings.tensors(path))
+        for tensor in (_open_pickle if path.suffix == ".bin" else _open_safetensors)(path)
     }
 
 
-class _Mappings:
-    """A page of a mapped file counts as this process's memory from its first use until the file is let go."""
-
-    def __init__(self) -> None:
-        self._open: dict[Path, Any] = {}
-        self._read_bytes = 0
-
-    def tensors(self, path: Path) -> Iterator[StoredTensor]:
-        file = _open_safetensors(path)
-        names = file.keys()
-        limit_bytes = max(_MAPPED_BYTES, len(names) * _MAPPED_BYTES_PER_TENSOR)
-        for name in names:
-            header, fetch = file.get_slice(name), partial(self._fetch, path, limit_bytes, name)
-            yield StoredTensor.whole(
-                name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype(), torch.int64), fetch
-            )
-
-    def _fetch(self, path: Path, limit_bytes: int, name: str, index: Index) -> Tensor:
-        if self._read_bytes >= limit_bytes:
-            self._open, self._read_bytes = {}, 0
-        if path not in self._open:
-            self._open[path] = _open_safetensors(path)
-        part: Tensor = self._open[path].get_tensor(name)[index]
-        self._read_bytes += part.nbytes
-        return part
-
-
-def _open_safetensors(path: Path) -> Any:
+def _open_safetensors(path: Path) -> Iterator[StoredTensor]:
+    """The package checks the header. We read the values, since it would map the file, whose pages count as memory."""
     try:
-        return safe_open(path, framework="pt")
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            data_start = file.tell()
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
+    header.pop("__metadata__", None)
+    for name, entry in sorted(header.items()):
+        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], torch.int64)  # which no model takes
+        fetch = partial(_read, path, data_start + entry["data_offsets"][0], shape, dtype)
+        yield StoredTensor.whole(name, shape, dtype, fetch)
+
+
+def _read(path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:
+    """`tensor[index]` and no other byte, with one read for each run that is contiguous in the file."""
+    picked = [range(size)[part] for size, part in itertools.zip_longest(shape, index, fillvalue=slice(None))]
+    values = torch.empty([len(run) for run in picked if isinstance(run, range)], dtype=dtype)
+    runs = [run if isinstance(run, range) else range(run, run + 1) for run in picked]
+    last_cut = max((dim for dim, run in enumerate(runs) if len(run) < shape[dim]), default=0)
+    strides = [math.prod(shape[dim + 1 :]) * dtype.itemsize for dim in range(len(shape))]
+    firsts = list(itertools.product(*runs[:last_cut], *(run[:1] for run in runs[last_cut : last_cut + 1])))
+    targets = values.view(-1).view(torch.uint8).numpy().reshape(len(firsts), -1) if values.numel() else ()
+    try:
+        with path.open("rb", buffering=_LENGTH_BYTES) as file:  # unbuffered, a read would stop at 2 GiB
+            for first, target in zip(firsts, targets, strict=False):
+                file.seek(start + sum(map(operator.mul, first, strides)))
+                if file.readinto(target) < len(target):
+                    raise StartupError(f"{path} was cut short while it was being loaded. Start again.")
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    return values
 
 
 def _open_pickle(path: Path) -> Iterator[StoredTensor]:

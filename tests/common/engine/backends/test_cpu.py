@@ -13,7 +13,7 @@ from common.engine.backends.reference.rowwise import HeadNorms
 from common.engine.batch import SequenceRows, bidirectional, causal
 from tests.support import delta_rule, sparse
 from tests.support.engines import REFERENCE
-from tests.support.operators import matrix_of
+from tests.support.operators import QUANTISED, matrix_of, random_quantised
 
 PLAIN = REFERENCE.ops
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -22,6 +22,8 @@ BUILDS = {"native": [], "16 lanes": ["-DLANES=16", "-O1"], "4 lanes": ["-DLANES=
 if platform.machine() == "x86_64":
     BUILDS["16 lanes"].append("-mno-avx512f")
     BUILDS["4 lanes"].append("-march=x86-64-v2")
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        BUILDS["AVX2"] = ["-mno-avx512f", "-O1"]
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -59,6 +61,28 @@ def test_linear_has_the_accuracy_of_float32_and_the_same_bits_for_any_rows(ops, 
     x[1] = torch.nan
     for rows in (3, 300):
         assert linear(x[:rows]).isnan().any(1).nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("format", QUANTISED, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(333, 64), (70, 416), (48, 50)])
+def test_a_quantised_product_has_the_bits_of_the_multiplied_out_matrix_for_any_rows(ops, format, outputs, inputs):
+    (matrix, weight), bias = random_quantised(ops, format, outputs, inputs), torch.randn(outputs)
+    linear, x = partial(ops.gemm.linear, matrix=matrix, bias=bias), torch.randn(300, inputs)
+    assert torch.equal(assert_rows_are_independent(linear, x), ops.gemm.linear(x, matrix_of(ops, weight), bias))
+    matrix, weight = random_quantised(PLAIN, format, outputs, inputs)
+    close(PLAIN.gemm.linear(x, matrix, bias), x @ weight.T + bias)
+
+
+@pytest.mark.parametrize("format", QUANTISED, ids=str)
+def test_quantised_experts_have_the_bits_of_multiplied_out_ones(ops, format):
+    gate, biases = partial(ops.rowwise.gate, function="silu"), (torch.randn(6, 80), torch.randn(6, 70))
+    given = torch.randn(40, 70), torch.rand(40, 5).argsort(1)[:, :3] + 1, torch.rand(40, 3)
+    (gate_up, first), (down, second) = (
+        random_quantised(ops, format, 6, 80, 70),
+        random_quantised(ops, format, 6, 70, 40),
+    )
+    plain = ops.gemm.experts(*given, matrix_of(ops, first), gate, matrix_of(ops, second), biases)
+    assert torch.equal(ops.gemm.experts(*given, gate_up, gate, down, biases), plain)
 
 
 @each_dtype

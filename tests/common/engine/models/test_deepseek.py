@@ -9,7 +9,7 @@ from common.engine.batch import SequenceRows
 from splitfill import Sampling, ScoreOptions
 from tests.support import oracle
 from tests.support.checkpoints import edited
-from tests.support.clusters import in_process, processes
+from tests.support.clusters import in_process
 from tests.support.engines import poison, prefill_parts
 
 GREEDY = Sampling(max_tokens=24, temperature=0, ignore_eos=True)
@@ -22,12 +22,6 @@ def check_continuations(cluster):
     for generation in generations:
         oracle.assert_greedy(generation, cluster.model, GREEDY.max_tokens)
     return generations
-
-
-def test_greedy_continuation_in_real_processes(tiny):
-    with processes(tiny("deepseek"), cp=2, chunk_tokens=32, kv_tokens=1024) as cluster:
-        check_continuations(cluster)
-        cluster.wait_until_idle()
 
 
 def test_fp8_index_keys_match_transformers_with_its_keys_rounded(tiny, monkeypatch):

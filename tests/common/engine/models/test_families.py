@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from splitfill.errors import StartupError
 from tests.support import oracle
@@ -12,8 +11,6 @@ from tests.support.checkpoints import edited, write_checkpoint
 from tests.support.engines import logits_of, prefill_parts
 
 PROMPT = oracle.random_prompt(60, 0)
-BLOCK = (16, 32)
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": BLOCK}
 
 
 def our_logits(model, **flags):
@@ -114,39 +111,6 @@ def test_configs_as_they_were_published(tiny, tmp_path, family, edit, older):
     assert_matches(edited(tiny(family), tmp_path, edit=edit, **older), tiny(family))
 
 
-def quantised(weight):
-    """Block by block, the last ones ragged: the fp8 matrix, its scales, and the values that they stand for."""
-    narrow, restored, scales = weight.to(torch.float8_e4m3fn), weight.clone(), []
-    for row in range(0, weight.shape[0], BLOCK[0]):
-        scales.append([])
-        for column in range(0, weight.shape[1], BLOCK[1]):
-            block = slice(row, row + BLOCK[0]), slice(column, column + BLOCK[1])
-            scales[-1].append(scale := weight[block].abs().max() / 448)
-            narrow[block] = (weight[block] / scale).to(torch.float8_e4m3fn)
-            restored[block] = narrow[block].float() * scale
-    return narrow, torch.tensor(scales), restored
-
-
-@pytest.mark.parametrize("family", ["deepseek", "qwen3-moe", "glm"])
-def test_block_scaled_fp8_weights(tiny, tmp_path, family):
-    model, twin = (
-        edited(tiny(family), tmp_path, quantization_config=FP8),
-        shutil.copytree(tiny(family), tmp_path / "twin"),
-    )
-    stored, restored = (load_file(twin / "model.safetensors") for _ in range(2))
-    for name, weight in list(stored.items()):
-        if weight.ndim == 2 and "layers" in name and not name.endswith(("gate.weight", "weights_proj.weight")):
-            stored[name], stored[name + "_scale_inv"], restored[name] = quantised(weight)
-    save_file(stored, f"{model}/model.safetensors")
-    save_file(restored, twin / "model.safetensors")
-    assert_matches(model, str(twin))
-    assert (our_logits(model) - our_logits(tiny(family))).abs().max() > 0.01
-    with pytest.raises(StartupError, match="gives no scales"):
-        our_logits(edited(model, tmp_path / "bare", edit=without("quantization_config")))
-    with pytest.raises(StartupError, match="_scale_inv has shape"):
-        our_logits(edited(model, tmp_path / "other", quantization_config=FP8 | {"weight_block_size": [128, 128]}))
-
-
 @pytest.mark.parametrize("family", ["qwen3-moe", "gemma2", "deepseek", "diffusion", "gemma4", "gpt-oss", "glm"])
 def test_random_weights_need_only_the_config(tiny, tmp_path, family):
     shutil.copy(f"{tiny(family)}/config.json", tmp_path)
@@ -160,7 +124,6 @@ def test_random_weights_need_only_the_config(tiny, tmp_path, family):
         ("deepseek", {"scoring_func": "softmax"}, "scoring_func 'softmax'.*'sigmoid' only"),
         ("deepseek", {"n_group": 3}, "Correct n_group"),
         ("deepseek", {"index_topk": 0}, "index_topk 0"),
-        ("deepseek", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
         ("deepseek", {"index_topk_freq": 2}, "index_topk_freq 2"),
         ("deepseek-v3", {"index_topk": 8}, "index_topk 8"),
         ("deepseek-v3", {"n_group": None}, "Correct n_group"),
@@ -169,7 +132,6 @@ def test_random_weights_need_only_the_config(tiny, tmp_path, family):
         ("glm", {"indexer_rope_interleave": False}, "indexer_rope_interleave False"),
         ("glm", {"indexer_types": ["shared", "full", "full", "full"]}, "indexer_types.*begin with 'full'"),
         ("glm", {"indexer_types": ["full"] * 4}, "no tensor layers.1.self_attn.indexer"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("gpt-oss", {"experts_per_token": 4}, "experts_per_token 4"),
         ("glm", {"layer_types": ["full_attention"] * 4}, "layer_types 'full_attention'"),
         ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "no rope_scaling"),
