@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import Field, fields
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from splitfill._cli.foreign_flags import advice
 from splitfill._launch.local import LOG_FORMAT, LocalCluster
 from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
 from splitfill.settings import RaySettings, RoleSettings, Settings, flags_of, variable_of
@@ -38,7 +39,7 @@ _ModelArgument = Annotated[
 _MODEL_FLAGS = [
     flag
     for flag in fields(Settings)
-    if flag.name in ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens")
+    if flag.name in ("cp", "device", "dtype", "revision", "max_model_len", "kv_tokens", "decode_ranks", "shard_weights")
 ]
 # `verify` keeps its cluster to itself: on free ports of loopback.
 _API_FLAGS = ("host", "port", "grpc_port", "http", "api_key", "tls_cert", "tls_key")
@@ -95,7 +96,19 @@ def _check_model_flags(model: str | None, flags: dict[str, Any]) -> None:
             raise InvalidRequestError(f"--{name.replace('_', '-')} is for a server that --model starts. Drop it.")
 
 
-class _RayAddressIsOptional(TyperCommand):
+def _log_as_launcher() -> None:
+    logging.basicConfig(format=LOG_FORMAT.format(role="launcher"))
+    logging.getLogger("splitfill").setLevel(logging.INFO)  # at this level, the hub's client would log every request
+
+
+class _KnowsForeignFlags(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if message := advice(self.name or "", args):
+            ctx.fail(message)
+        return super().parse_args(ctx, args)
+
+
+class _RayAddressIsOptional(_KnowsForeignFlags):
     """Typer has no flags whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -117,15 +130,11 @@ def _launcher(model: str, ray: str | None, ray_cpus: float, **flags: Any) -> Loc
 @_takes_settings(flags_of("serve"))
 def serve(model: _ModelArgument, **flags: Any) -> None:
     """Start a whole cluster, on this machine or on Ray."""
-    logging.basicConfig(format=LOG_FORMAT.format(role="launcher"))
-    logging.getLogger("splitfill").setLevel(logging.INFO)  # at this level, the hub's client would log every request
-    try:
-        with _plain_errors(), _launcher(model, **flags) as cluster:
-            apis = f"{cluster.http_url} and " if cluster.settings.http else ""
-            typer.echo(f"Serving {cluster.settings.name} at {apis}gRPC {cluster.grpc_address}")
-            threading.Event().wait()
-    except KeyboardInterrupt:
-        pass
+    _log_as_launcher()
+    with suppress(KeyboardInterrupt), _plain_errors(), _launcher(model, **flags) as cluster:
+        apis = f"{cluster.http_url} and " if cluster.settings.http else ""
+        typer.echo(f"Serving {cluster.settings.name} at {apis}gRPC {cluster.grpc_address}")
+        threading.Event().wait()
 
 
 @app.command(cls=_RayAddressIsOptional, epilog=_VARIABLES)
@@ -144,19 +153,20 @@ def verify(
 
 
 def _add_role(role: str, summary: str) -> None:
-    @app.command(role, help=summary, epilog=_VARIABLES)
+    @app.command(role, cls=_KnowsForeignFlags, help=summary, epilog=_VARIABLES)
     @_takes_settings(flags_of(role))
-    def run(model: _ModelArgument, **flags: Any) -> None:
-        from splitfill._cli.role import become
+    def start(model: _ModelArgument, **flags: Any) -> None:
+        from splitfill._cli.role import run
 
         own = {flag.name: flags.pop(flag.name, flag.default) for flag in fields(RoleSettings)}
-        with _plain_errors():
-            become(role, Settings(model, **flags), RoleSettings(**own))
+        _log_as_launcher()
+        with suppress(KeyboardInterrupt), _plain_errors():
+            run(role, Settings(model, **flags), RoleSettings(**own))
 
 
 _add_role("router", "Run one router. It finds its workers by address or DNS name, as they come and go.")
-_add_role("prefill", "Run one rank of a prefill group.")
-_add_role("decode", "Run one decode worker.")
+_add_role("prefill", "Run one rank of a prefill group, or this host's ranks.")
+_add_role("decode", "Run one rank of a decode worker, or this host's ranks.")
 
 
 @app.command()
@@ -175,7 +185,7 @@ def scale(
 
 
 @app.command()
-@_takes_settings(_MODEL_FLAGS, variables=False)
+@_takes_settings([flag for flag in _MODEL_FLAGS if flag.name != "decode_ranks"], variables=False)
 def score(
     text: Annotated[str | None, Argument(metavar="TEXT", help="Default: --input, or standard input.")] = None,
     path: Annotated[Path | None, Option("--input", "-i", help="JSON Lines or plain text.")] = None,

@@ -112,6 +112,14 @@ class Settings:
     def name(self) -> str:
         return self.served_model_name or self.model
 
+    def ranks_of(self, role: str) -> int:
+        """The size of a prefill group or of a decode worker."""
+        return self.cp if role == "prefill" else self.decode_ranks
+
+    @property
+    def worker_processes(self) -> int:
+        return self.prefill * self.cp + self.decode * self.decode_ranks
+
     @property
     def origins(self) -> list[str]:
         """As browsers write them: in lower case, and without the scheme's own port."""
@@ -129,13 +137,17 @@ class RoleSettings:
 
     cluster_host: str = _flag("127.0.0.1", "The address or name at which the other services reach this host.")
     cluster_port: int | None = _flag(
-        None, "Port for the other services. Default: router 8002, prefill 8003, decode 8004.", min=1, max=65535
+        None,
+        "Port for the other services. Default: router 8002, prefill 8003, decode 8004. A decode rank adds its number.",
+        min=1,
+        max=65535,
     )
     prefill_workers: str = _flag(
         "127.0.0.1", "Each group's rank 0, separated by commas: HOST[:PORT], or the absolute path of a list."
     )
     decode_workers: str = _flag("127.0.0.1", "The decode workers, likewise. 'none' serves scoring only.")
     rank: int = _flag(0, "This process's rank in its group.", min=0)
+    local_ranks: int = _flag(1, "Ranks to run on this host, from --rank on. They take its cards in turn.", min=1)
     leader: str = _flag("127.0.0.1", "HOST[:PORT] of the group's rank 0, which itself ignores this.")
     health_port: int | None = _flag(None, "Port for gRPC health checks, without TLS or secret.", min=1, max=65535)
 
@@ -150,7 +162,7 @@ class RaySettings:
     ray: str | None = _flag(
         None, "Run the workers on the Ray cluster at HOST:PORT or 'auto'. Without a value, start Ray on this machine."
     )
-    ray_cpus: float = _flag(1.0, "Cores that Ray reserves for each rank and decode worker.", min=0.01)
+    ray_cpus: float = _flag(1.0, "Cores that Ray reserves for each rank.", min=0.01)
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -166,7 +178,7 @@ _TAKEN_ONLY_BY = {
     ("decode",): "decode_ranks",
     ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "
-    "same_bits model_impl shard_weights rank leader",
+    "same_bits model_impl shard_weights rank local_ranks leader",
 }
 
 

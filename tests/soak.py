@@ -2,7 +2,8 @@
 
 Other clients read slowly, stall their uploads, and send requests at the documented limits.
 Fails on a wrong or lost result, a page that does not come back, or memory that grows.
-One prefill group and one decode worker are never killed, so that their memory has time to show a leak.
+Every worker is a group of two ranks that divide the experts. One of each role is never killed, so that its memory has
+time to show a leak.
 """
 
 import os
@@ -125,7 +126,7 @@ def soak(cluster, launcher, minutes):
         print(f"Pools are empty. A cancelled request's pages are back in {seconds_to_free_pages(cluster):.2f} s.")
         memory.append([process.memory_info().rss / 2**20 for process in (router, *survivors)])
     grown = []
-    for name, middle, end in zip(["router", "rank 0", "rank 1", "decode"], *memory, strict=True):
+    for name, middle, end in zip(["router", "prefill 0", "prefill 1", "decode 0", "decode 1"], *memory, strict=True):
         print(f"{name}: {middle:.1f} MiB half-way, {end:.1f} MiB at the end")
         grown += [name] if end > middle * (1 + MOST_GROWTH) else []
     assert not grown, f"the memory of {' and '.join(grown)} grows"
@@ -136,6 +137,9 @@ if __name__ == "__main__":
     # The services would keep up to 128 MiB of freed memory for reuse, which would hide a leak or look like one.
     for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"):
         os.environ.setdefault(name, str(128 << 10))
-    flags = "--prefill=2", "--cp=2", "--decode=2", "--kv-tokens=448", "--chunk-tokens=32"
-    with tempfile.TemporaryDirectory() as folder, served(write_checkpoint(Path(folder), "llama"), *flags) as running:
+    flags = "--prefill=2 --cp=2 --decode=2 --decode-ranks=2 --shard-weights --kv-tokens=448 --chunk-tokens=32"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        served(write_checkpoint(Path(folder), "qwen3-moe"), *flags.split()) as running,
+    ):
         soak(*running, float(sys.argv[1]) if len(sys.argv) > 1 else 10)

@@ -1,4 +1,4 @@
-"""Sweeps ranks and prompt lengths, checks the scores against one rank's, and draws the plot.
+"""Sweeps ranks and prompt lengths, checks the scores against the smallest group's, and draws the plot.
 
 python -m benchmarks.context_parallel --ranks 2 --lengths 1024 4096 --json cp.json --plot cp.png
 """
@@ -17,8 +17,6 @@ from benchmarks.context_parallel import clusters
 from benchmarks.context_parallel.report import Turn, draw, print_tables, summarize
 from splitfill import Sampling, ScoreOptions, Settings, SplitfillError
 
-# In float32, and in the 16-bit types of a card, which differ only if the promise of the same bits is broken.
-TOLERANCE = 1e-3
 _CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
@@ -28,23 +26,32 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--random-weights", action="store_true")
     add("--device", choices=_CHUNK_TOKENS, default="cpu")
-    add("--ranks", type=int, nargs="+", default=[2], help="group sizes; one rank always runs too")
+    add("--ranks", type=int, nargs="+", default=[2], help="group sizes; 1 is added unless weights are sharded")
+    add("--shard-weights", action="store_true", help="divide the feed-forward weights among each group's ranks")
     add("--lengths", type=int, nargs="+", default=[1024, 2048, 4096], help="prompt lengths in tokens")
     add("--rounds", type=int, default=3, help="each starts every group size anew, so that sizes alternate")
     add("--cores", type=int, default=1, help="for each rank")
     add("--chunk-tokens", type=int, help="for each rank and step; default: 1024, or 8192 on cards")
     add("--decode", action="store_true", help="ship the KV to a decode worker, which sends the first token")
+    add("--decode-ranks", type=int, default=1, help="of that worker")
+    # Scores have the same bits in every group, unless dense layers are sharded.
+    add("--tolerance", type=float, default=1e-3, help="for scores; a sharded dense model in 16 bits needs more")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS")
-    where.add_argument("--hosts", nargs="+", help="one for each rank, then one for the decode worker")
+    where.add_argument("--hosts", nargs="+", help="one for each prefill rank, then one for each decode rank")
     add("--shell", default="ssh {host}", help="runs its last argument on one of --hosts")
     add("--program", default="splitfill", help="the command on those hosts")
     add("--json", type=Path, help="every turn's figures go here")
     add("--append", action="store_true", help="keep the turns that --json already holds; try it with --rounds 0")
     add("--plot", type=Path)
     arguments = parser.parse_args()
-    if min(*arguments.ranks, arguments.cores, arguments.chunk_tokens or 1) < 1 or min(arguments.lengths) < 2:
-        parser.error("--ranks, --cores and --chunk-tokens start at 1, and --lengths at 2")
+    counts = *arguments.ranks, arguments.decode_ranks, arguments.cores, arguments.chunk_tokens or 1
+    if min(counts) < 1 or min(arguments.lengths) < 2:
+        parser.error("--ranks, --decode-ranks, --cores and --chunk-tokens start at 1, and --lengths at 2")
+    if arguments.decode_ranks > 1 and not arguments.decode:
+        parser.error("--decode-ranks needs --decode")
+    if not arguments.shard_weights:  # a sharded model may not fit one rank
+        arguments.ranks.append(1)
     if (arguments.append and not arguments.json) or (arguments.rounds < 1 and not arguments.append):
         parser.error("--append needs --json, and --rounds 0 needs both")
     return arguments
@@ -61,14 +68,16 @@ def start(arguments: argparse.Namespace, settings: Settings) -> AbstractContextM
 def run_round(arguments: argparse.Namespace, seed: int) -> Iterator[Turn]:
     chunk_tokens = arguments.chunk_tokens or _CHUNK_TOKENS[arguments.device]
     sampling = Sampling(max_tokens=1 + arguments.decode, temperature=0, ignore_eos=True)
-    on_one_rank = {}
-    for ranks in sorted({1, *arguments.ranks}):
+    on_fewest_ranks = {}
+    for ranks in sorted(set(arguments.ranks)):
         settings = Settings(
             arguments.model,
             port=0,
             grpc_port=0,
             cp=ranks,
             decode=int(arguments.decode),
+            decode_ranks=arguments.decode_ranks,
+            shard_weights=arguments.shard_weights,
             chunk_tokens=chunk_tokens * ranks,
             kv_tokens=max(arguments.lengths) + 2 * arguments.decode,
             device=arguments.device,
@@ -93,11 +102,12 @@ def run_round(arguments: argparse.Namespace, seed: int) -> Iterator[Turn]:
                     ranks=ranks,
                     tokens=length,
                     first_token_s=seconds,
-                    score_error=float(np.abs(scores - on_one_rank.setdefault(length, scores)).max()),
+                    score_error=float(np.abs(scores - on_fewest_ranks.setdefault(length, scores)).max()),
                     chunk_tokens=chunk_tokens,
                     page_slots=group["kv_page_tokens"] // ranks,
                     token_bytes=group["kv_bytes_per_token"],
                     work=work,
+                    shard_weights=arguments.shard_weights,
                 )
 
 
@@ -129,6 +139,8 @@ def main() -> None:
     turns = []
     if arguments.append and arguments.json.exists():
         turns = [Turn(**turn) for turn in json.loads(arguments.json.read_text())]
+    if arguments.rounds and any(turn.shard_weights != arguments.shard_weights for turn in turns):
+        raise SplitfillError(f"{arguments.json} differs from this sweep in --shard-weights. Give another --json.")
     for _ in range(arguments.rounds):
         turns += run_round(arguments, seed=len(turns))
         if arguments.json:
@@ -137,8 +149,8 @@ def main() -> None:
     print_tables(rows)
     if arguments.plot:
         draw(rows, arguments.plot)
-    if not all(turn.score_error <= TOLERANCE for turn in turns):
-        raise SplitfillError(f"Some scores differ from one rank's by more than {TOLERANCE}.")
+    if not all(turn.score_error <= arguments.tolerance for turn in turns):
+        raise SplitfillError(f"Some scores differ from the smallest group's by more than {arguments.tolerance}.")
 
 
 if __name__ == "__main__":

@@ -67,9 +67,9 @@ def _served(cluster: LocalCluster) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def on_hosts(settings: Settings, cores: int, hosts: Sequence[str], shell: str, program: str) -> Iterator[Server]:
-    """The ranks and then the decode worker take the hosts in order. A host that is named again gives its next card."""
-    if len(hosts) < settings.cp + settings.decode:
-        raise StartupError(f"{settings.cp + settings.decode} workers need as many --hosts. Name a host once for each.")
+    """The prefill and then the decode ranks take the hosts in order. A host that is named again gives its next card."""
+    if len(hosts) < settings.worker_processes:
+        raise StartupError(f"{settings.worker_processes} ranks need as many --hosts. Name a host once for each.")
     settings, key, secret = replace(settings, port=8000, grpc_port=8001), secrets.token_hex(), secrets.token_hex()
     first, processes = hosts[0], list[subprocess.Popen[bytes]]()
 
@@ -90,8 +90,8 @@ def on_hosts(settings: Settings, cores: int, hosts: Sequence[str], shell: str, p
         start("router", 0, host=first, prefill_workers=leader, decode_workers=decode)
         for rank in range(settings.cp):
             start("prefill", rank, rank=rank, leader=leader)
-        if settings.decode:
-            start("decode", settings.cp)
+        for rank in range(settings.decode * settings.decode_ranks):
+            start("decode", settings.cp + rank, rank=rank, leader=decode)
         server = Server(f"http://{join_address(first, settings.port)}", join_address(first, settings.grpc_port), key)
         stack.callback(server.close)
         deadline = time.monotonic() + _START_S

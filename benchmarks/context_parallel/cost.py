@@ -115,6 +115,8 @@ def fit(shape: Shape, turns: list[Turn], link_bytes: float, overlaps: bool) -> M
 def check(model: str, path: Path, link_bytes: float, overlaps: bool) -> None:
     rows_of_sweep = summarize(Turn(**turn) for turn in json.loads(path.read_text()))
     turns = [row.turn._replace(first_token_s=row.median_s) for row in rows_of_sweep]
+    if any(turn.shard_weights for turn in turns):
+        raise SystemExit(f"{path} was measured with --shard-weights, whose exchanges this model leaves out.")
     if len({turn.tokens for turn in turns}) < 2:
         raise SystemExit(f"{path} has one prompt length. Telling attention from the other layers takes two.")
     shape = shape_of(model, turns[0].token_bytes)

@@ -18,7 +18,7 @@ class Turn(NamedTuple):
     ranks: int
     tokens: int
     first_token_s: float
-    # The largest difference from one rank's scores.
+    # The largest difference from the smallest group's scores.
     score_error: float
     # Each for one rank.
     chunk_tokens: int
@@ -27,6 +27,7 @@ class Turn(NamedTuple):
     token_bytes: int
     # What each rank reports of this prompt, as in /status.
     work: list[dict[str, float]]
+    shard_weights: bool = False
 
     def total(self, name: str) -> float:
         return sum(rank[name] for rank in self.work)
@@ -42,11 +43,13 @@ class Row(NamedTuple):
     fastest_s: float
     slowest_s: float
     score_error: float
+    # Against the smallest group that ran this length, which has `fewest_ranks`.
     speedup: float
+    fewest_ranks: int
 
     @property
     def efficiency(self) -> float:
-        return self.speedup / self.turn.ranks
+        return self.speedup * self.fewest_ranks / self.turn.ranks
 
 
 def summarize(turns: Iterable[Turn]) -> list[Row]:
@@ -54,6 +57,7 @@ def summarize(turns: Iterable[Turn]) -> list[Row]:
     for turn in sorted(turns, key=lambda turn: turn.first_token_s):
         alike[turn.tokens, turn.ranks].append(turn)
     medians = {key: statistics.median(turn.first_token_s for turn in each) for key, each in alike.items()}
+    fewest = dict(sorted(alike, reverse=True))
     return [
         Row(
             each[len(each) // 2],
@@ -62,7 +66,8 @@ def summarize(turns: Iterable[Turn]) -> list[Row]:
             each[0].first_token_s,
             each[-1].first_token_s,
             max(turn.score_error for turn in each),
-            medians[tokens, 1] / medians[tokens, ranks],
+            medians[tokens, fewest[tokens]] / medians[tokens, ranks],
+            fewest[tokens],
         )
         for (tokens, ranks), each in sorted(alike.items())
     ]

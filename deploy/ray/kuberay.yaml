@@ -1,5 +1,5 @@
 # For KubeRay 1.6 or later, in a namespace that has the Secret of docs/deployment.md.
-# The job is `splitfill serve` on the head. Ray's autoscaler adds a worker pod for each card that it asks for.
+# The job is `splitfill serve` on the head. Ray's autoscaler adds a worker pod for each group that it asks for.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: splitfill}
@@ -35,6 +35,8 @@ spec:
               env:
                 - {name: SPLITFILL_MODEL, value: Qwen/Qwen3-8B}
                 - {name: SPLITFILL_CP, value: "2"}
+                - {name: SPLITFILL_DECODE_RANKS, value: "2"}
+                - {name: SPLITFILL_SHARD_WEIGHTS, value: "true"}  # slower than whole copies, if those fit a card
                 - {name: SPLITFILL_DEVICE, value: cuda}
                 - {name: SPLITFILL_HOST, value: 0.0.0.0}
                 - name: SPLITFILL_API_KEY
@@ -53,9 +55,9 @@ spec:
             - {name: provider, configMap: {name: splitfill-ray}}
     workerGroupSpecs:
       - groupName: cards
-        replicas: 3
+        replicas: 2
         minReplicas: 0
-        maxReplicas: 16
+        maxReplicas: 8
         rayStartParams: {}
         template:
           metadata:
@@ -71,8 +73,9 @@ spec:
                 securityContext: *container-security
                 env: [*hub-token]
                 resources:
-                  requests: {cpu: "4", memory: 32Gi}
-                  limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}
+                  # A whole group's cards, or NCCL could not use the links between them.
+                  requests: {cpu: "8", memory: 64Gi}
+                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: 2}
 ---
 # Without this file, a head asks the cloud metadata addresses where it is, even with statistics off.
 apiVersion: v1

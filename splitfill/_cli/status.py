@@ -12,14 +12,16 @@ def show(status: dict[str, Any]) -> None:
     stdout.print(f"{escaped(status['model'])} is {state}", style=f"bold {colour}")
     table = Table("Worker", "Address", "Ranks", "Running", "Waiting", "KV used", "Cached", "KV tokens", box=None)
     for worker in status["workers"]:
-        pages = worker["kv_pages_total"]
+        pages, ranks = worker["kv_pages_total"], len(worker["pids"])
+        # A decode worker has a pool on each rank, and reports the fullest.
+        pools = f"{ranks} × " if worker["role"] == "decode" and ranks > 1 else ""
         table.add_row(
             escaped(worker["role"]),
             escaped(worker["address"]),
-            *map(str, (len(worker["pids"]), worker["running"], worker["waiting"])),
+            *map(str, (ranks, worker["running"], worker["waiting"])),
             _share(worker["kv_pages_used"], pages),
             _share(worker["kv_pages_cached"], pages),
-            f"{pages * worker['kv_page_tokens']:,}",
+            f"{pools}{pages * worker['kv_page_tokens']:,}",
             style="red" if worker["problem"] else None,
         )
     stdout.print(table, soft_wrap=False)

@@ -68,7 +68,7 @@ def run(cluster: LocalCluster, prompt_tokens: int) -> bool:
     with stderr.status("Running Splitfill ..."), cluster, Client(cluster.grpc_address) as client:
         ours = _observe(client, cluster.http_url, settings, prompt_tokens)
     with stderr.status("Running transformers ..."):
-        rows = compare(ours, _ask_transformers(cluster.settings, ours), settings.same_bits)
+        rows = compare(ours, _ask_transformers(cluster.settings, ours), settings)
     table = Table("Check", "Result", "", box=None)
     for check, passed, detail in rows:
         result, style = {True: ("ok", "green"), False: ("DIFFERS", "bold red"), None: ("note", "yellow")}[passed]
@@ -120,7 +120,7 @@ def _ask_transformers(settings: Settings, ours: Observed) -> dict[str, Any]:
     return answer
 
 
-def compare(ours: Observed, theirs: dict[str, Any], needs_same_bits: bool) -> list[Row]:
+def compare(ours: Observed, theirs: dict[str, Any], settings: Settings) -> list[Row]:
     exact, rounded, best = (
         np.array(theirs[run][column]) for run, column in [("exact", "own"), ("rounded", "own"), ("exact", "best")]
     )
@@ -148,13 +148,17 @@ def compare(ours: Observed, theirs: dict[str, Any], needs_same_bits: bool) -> li
             f"{len(ours.output) - strayed} of {len(ours.output)} tokens greedy; error: {sizes(errors[split:])}",
         ),
         Row("transformers", None, f"its own error in {theirs['dtype']}: {sizes(own_errors)}"),
-        Row(
-            "Same bits",
-            not unequal if needs_same_bits or not unequal else None,
-            f"{unequal} of {len(scores)} scores change when scored again in another batch"
-            + ("" if needs_same_bits or not unequal else "; --same-bits requires that none does"),
-        ),
+        _same_bits(unequal, len(scores), settings),
     ]
+
+
+def _same_bits(unequal: int, total: int, settings: Settings) -> Row:
+    detail = f"{unequal} of {total} scores change when scored again in another batch"
+    if settings.same_bits or not unequal:
+        return Row("Same bits", not unequal, detail)
+    if settings.shard_weights and settings.decode and settings.cp != settings.decode_ranks:
+        return Row("Same bits", None, f"{detail}; sharded dense layers round apart when --cp is not --decode-ranks")
+    return Row("Same bits", None, f"{detail}; --same-bits requires that none does")
 
 
 def _token_ids(

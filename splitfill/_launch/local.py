@@ -15,7 +15,7 @@ from typing import Self
 
 from splitfill._addresses import join_address
 from splitfill._hub import pinned
-from splitfill._launch.child import Child
+from splitfill._launch.child import MODULES, Child
 from splitfill._launch.versions import Member, VersionKeeper
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
@@ -59,6 +59,14 @@ class Unit:
         faults = [child.fault() for child in self.children]
         # A rank's own error explains the exits of the others.
         return next(filter(None, [*(child.error for child in self.children), *faults]), None)
+
+    def drain(self, timeout_s: float) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        for child in self.children:
+            child.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for child in self.children:
+                child.process.wait(deadline_s - time.monotonic())
 
     def kill(self) -> None:
         for child in self.children:
@@ -106,10 +114,8 @@ class LocalCluster:
         try:
             if self._supervisor.is_alive():
                 self._supervisor.join()
-            for router in self._units[0].children if self._units else ():
-                router.process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    router.process.wait(self.settings.drain_timeout + 5)
+            if self._units:
+                self._units[0].drain(self.settings.drain_timeout + 5)
         finally:
             self._kill()
 
@@ -132,23 +138,22 @@ class LocalCluster:
         )
 
     def _lay_out(self) -> list[Unit]:
-        """The router comes first."""
+        """The first unit is the one that `stop` drains: here, the router."""
         settings = self.settings
         router, *workers = (
             f"127.0.0.1:{self._claim('127.0.0.1', 0, '')}" for _ in range(1 + settings.prefill + settings.decode)
         )
         prefill, decode = tuple(workers[: settings.prefill]), tuple(workers[settings.prefill :])
         units = [Unit("router", [Assignment(settings, router, prefill_addresses=prefill, decode_addresses=decode)])]
-        count = settings.prefill * settings.cp + settings.decode * settings.decode_ranks
+        count = settings.worker_processes
         indexes = iter(range(count))
         for address in workers:
-            module = "prefill_worker" if address in prefill else "decode_worker"
-            ranks = settings.cp if address in prefill else settings.decode_ranks
+            role = "prefill" if address in prefill else "decode"
             members = [
                 Assignment(settings, address, rank, local_index=next(indexes), local_count=count)
-                for rank in range(ranks)
+                for rank in range(settings.ranks_of(role))
             ]
-            units.append(Unit(module, members))
+            units.append(Unit(MODULES[role], members))
         return units
 
     def _claim(self, host: str, port: int, flag: str) -> int:

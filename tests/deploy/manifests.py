@@ -10,7 +10,15 @@ import yaml
 
 from tests.deploy.commands import ROOT
 
-OVERLAYS = ("cpu", "gpu", "multi-node")
+# With the ranks of each one's prefill group and decode worker.
+OVERLAYS = {
+    "cpu": [1, 1],
+    "gpu": [1, 1],
+    "multi-node": [4, 1],
+    "sharded": [2, 2],
+    "sharded-multi-node": [4, 2],
+    "deepseek-v3.2": [8, 8],
+}
 SECRET = {"cluster-secret": "sesame", "api-key": "key"}
 _INDEX = "apps.kubernetes.io/pod-index"
 

@@ -4,11 +4,12 @@ import json
 import shlex
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 from benchmarks.context_parallel import cost
-from benchmarks.context_parallel.report import Turn
+from benchmarks.context_parallel.report import Turn, summarize
 from splitfill import Sampling
 from tests.deploy.commands import COMMAND, ROOT
 from tests.deploy.network import Network
@@ -16,12 +17,12 @@ from tests.support import oracle
 from tests.support.clusters import in_process
 
 
-def sweep(model, folder, *flags):
+def sweep(model, folder, *flags, sizes=(1, 2)):
     command = [sys.executable, "-m", "benchmarks.context_parallel", "--model", model, "--rounds=1", "--chunk-tokens=64"]
     command += ["--lengths", "100", "512", f"--json={folder}/cp.json", f"--plot={folder}/cp.png", *flags]
     subprocess.run(command, check=True, cwd=ROOT, timeout=240)
     turns = [Turn(**turn) for turn in json.loads((folder / "cp.json").read_text())]
-    assert [(turn.ranks, turn.tokens) for turn in turns] == [(1, 100), (1, 512), (2, 100), (2, 512)]
+    assert [(turn.ranks, turn.tokens) for turn in turns] == list(product(sizes, (100, 512)))
     for turn in turns:
         assert [rank["stored_bytes"] * turn.ranks for rank in turn.work] == [
             turn.tokens * turn.token_bytes
@@ -64,3 +65,19 @@ def test_a_sweep_on_given_hosts(tiny, tmp_path, monkeypatch):
         assert all(turn.total("shipped_bytes") > turn.tokens * turn.token_bytes for turn in turns)
         for host in network.hosts:
             assert not subprocess.check_output(["ip", "netns", "pids", network.prefix + host])
+
+
+@pytest.mark.deploy
+def test_a_sweep_with_sharded_weights_and_a_decode_group_that_shares_a_host(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    with Network(3) as network:
+        where = f"--shell=ip netns exec {network.prefix}{{host}} sh -c", f"--program={shlex.join(COMMAND)}"
+        hosts = [host for host in network.hosts for _ in range(2)]
+        flags = "--shard-weights", "--decode", "--decode-ranks=2", "--tolerance=0", "--ranks", "2", "4"
+        turns = sweep(tiny("qwen3-moe"), tmp_path, *flags, *where, "--hosts", *hosts, sizes=(2, 4))
+    assert all(turn.shard_weights for turn in turns)
+
+
+def test_speed_ups_are_against_the_smallest_group():
+    turns = [Turn(ranks, 100, seconds, 0, 64, 16, 1, []) for ranks, seconds in ((8, 2.0), (2, 6.0), (4, 3.0))]
+    assert [(row.speedup, row.efficiency) for row in summarize(turns)] == [(1, 1), (2, 1), (3, 0.75)]

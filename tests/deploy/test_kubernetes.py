@@ -10,7 +10,7 @@ import trustme
 
 from splitfill import Sampling, ScoreOptions
 from tests.deploy import manifests
-from tests.deploy.commands import COMMAND, is_healthy, running
+from tests.deploy.commands import COMMAND, ROOT, is_healthy, running
 from tests.deploy.manifests import OVERLAYS, SECRET, of_kind, program, rendered
 from tests.deploy.network import Network
 from tests.support import oracle
@@ -77,14 +77,29 @@ def test_an_api_server_takes_the_manifests_under_the_restricted_profile(kubectl,
     objects = objects_of(name)
     workloads = of_kind(objects, "Deployment", "StatefulSet")
     # The profile is enforced on Pods, and no controller runs to make them.
-    pods = [manifests.as_pod(f"{name}-{each['metadata']['name']}", each["spec"]["template"]) for each in workloads]
-    applied = kubectl("apply", "--namespace=splitfill", "--validate=strict", "-f-", objects=objects + pods)
+    pods = [manifests.as_pod(each["metadata"]["name"], each["spec"]["template"]) for each in workloads]
+    flags = "--namespace=splitfill", "--validate=strict", "--dry-run=server"  # so that overlays do not meet
+    applied = kubectl("apply", *flags, "-f-", objects=objects + pods)
     assert (applied.returncode, applied.stderr) == (0, "")
     assert len(applied.stdout.splitlines()) == len(objects + pods)
 
     pod = of_kind(objects + pods, "Pod")[0]
     lax = pod | {"metadata": {"name": "lax"}, "spec": pod["spec"] | {"securityContext": {}}}
     assert "violates PodSecurity" in kubectl("apply", "--namespace=splitfill", "-f-", objects=[lax]).stderr
+
+
+def test_every_overlay_is_checked():
+    folders = {each.name for each in (ROOT / "deploy/kubernetes").iterdir() if each.is_dir()}
+    assert folders == {"base", *OVERLAYS}
+
+
+@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if name != "cpu"])
+def test_a_pod_has_a_card_for_each_of_its_ranks(overlay):
+    objects = rendered(overlay)
+    for pod in manifests.pods_of(objects):
+        ranks = int(manifests.environment_of(pod, "", objects).get("SPLITFILL_LOCAL_RANKS", 1))
+        cards = int(pod.container["resources"]["limits"].get("nvidia.com/gpu", 0))
+        assert cards == (0 if pod.container["args"][0] == "router" else ranks)
 
 
 def answers(probe, address, container):
@@ -98,8 +113,9 @@ def answers(probe, address, container):
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_each_container_runs_as_a_process_and_answers_its_probes(tiny, tmp_path, overlay):
-    """Every pod gets a network namespace. Only the model, the device and the home folder are not the manifest's."""
-    objects, model, names = rendered(overlay), tiny("llama"), tmp_path / "hosts"
+    """Every pod gets a network namespace. The model, the device, threads and home are not the manifest's."""
+    family = "deepseek" if "deepseek" in overlay else "qwen3.5-moe" if "sharded" in overlay else "llama"
+    objects, model, names = rendered(overlay), tiny(family), tmp_path / "hosts"
     pods = list(manifests.pods_of(objects))
     with Network(len(pods)) as network, contextlib.ExitStack() as stack:
         placed, processes = dict(zip(network.hosts, pods, strict=True)), []
@@ -108,6 +124,7 @@ def test_each_container_runs_as_a_process_and_answers_its_probes(tiny, tmp_path,
             assert pod.container["command"] == ["splitfill"]
             variables = manifests.environment_of(pod, address, objects)
             variables |= {"SPLITFILL_MODEL": model, "SPLITFILL_DEVICE": "cpu", "HOME": str(tmp_path)}
+            variables["OMP_NUM_THREADS"] = "1"
             command = network.on(address, [*COMMAND, *pod.container["args"]], names)
             processes.append(stack.enter_context(running(command, variables)))
 
@@ -122,7 +139,7 @@ def test_each_container_runs_as_a_process_and_answers_its_probes(tiny, tmp_path,
         for seed, router in enumerate(routers):
             with contextlib.closing(Handle(model, f"{router}:8001", f"http://{router}:8000", SECRET["api-key"])) as one:
                 ranks = [len(worker["pids"]) for worker in one.status()["workers"]]
-                assert ranks == [4 if overlay == "multi-node" else 1, 1]
+                assert ranks == OVERLAYS[overlay]
                 scores = dict.fromkeys(("prompt_scores", "output_scores"), ScoreOptions(top_k=2))
                 generation = one.client.generate(oracle.random_prompt(99, seed), Sampling(max_tokens=9), **scores)
                 oracle.assert_generation_matches(generation, model)

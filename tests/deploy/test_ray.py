@@ -118,6 +118,28 @@ def test_a_group_spans_two_nodes_and_a_stream_outlives_one_of_them(tiny, two_nod
 
 
 @pytest.mark.deploy
+def test_a_decode_group_spans_two_nodes_restarts_whole_and_is_scaled_away(tiny, two_nodes):
+    on_ray = "--ray", two_nodes.address
+    with serving(tiny("qwen3-moe"), "--decode-ranks=4", "--shard-weights", *on_ray) as (_, cluster):
+        (group,) = cluster.workers("decode")
+        assert len(group["pids"]) == 4 and len(set(nodes_of(group))) == 2
+        prompts = [oracle.random_prompt(50, seed) for seed in range(4)]
+        for generation in cluster.client.generate_batch(prompts, Sampling(max_tokens=20), output_scores=ScoreOptions()):
+            oracle.assert_generation_matches(generation, cluster.model)
+
+        request = SeededRequest(1, max_tokens=300)
+        alone, stream = request.run(cluster.client), request.stream(cluster.client)
+        updates = [next(stream)]
+        os.kill(group["pids"][2], signal.SIGKILL)
+        assert_same(joined([*updates, *stream]), alone)
+        assert cluster.status()["worker_losses"] == 1 and not any(map(psutil.pid_exists, group["pids"]))
+
+        ranks = [psutil.Process(pid) for pid in usable(cluster, "decode")[0]["pids"]]
+        assert splitfill("scale", "tiny", "--decode=0", *on_ray).returncode == 0
+        wait_until(lambda: not cluster.workers("decode") and not any(map(alive, ranks)))
+
+
+@pytest.mark.deploy
 def test_a_local_ray_restarts_a_group_whole_and_drains_what_it_scales_away(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_AUTH_TOKEN")  # as for a user who has never run Ray
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -182,7 +204,7 @@ def test_the_kuberay_job_runs_with_the_variables_of_its_head(tiny, two_nodes, mo
         monkeypatch.setenv(name, value)
     arguments = job["spec"]["entrypoint"].removeprefix("splitfill ").split()
     with serving(tiny("llama"), arguments=arguments, api_key=manifests.SECRET["api-key"]) as (_, cluster):
-        assert [len(worker["pids"]) for worker in cluster.status()["workers"]] == [2, 1]
+        assert [len(worker["pids"]) for worker in cluster.status()["workers"]] == [2, 2]
         oracle.assert_scores_match(cluster.client.score([3, 4, 5]), cluster.model, [3, 4, 5])
 
 

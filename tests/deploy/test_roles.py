@@ -2,19 +2,23 @@
 
 import os
 import socket
-from contextlib import ExitStack
+import subprocess
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
+from common.engine.backends.cuda.sharing import card_share
 from common.runtime.process import PeerLostError
 from prefill_worker import service as prefill_service
 from router.fleet import discovery
-from splitfill import StartupError
+from splitfill import Sampling, ScoreOptions, StartupError
+from splitfill._cli.role import assignments_of
 from splitfill.cli import app
-from splitfill.settings import Assignment
-from tests.deploy.commands import COMMAND, is_healthy, running
+from splitfill.settings import Assignment, RoleSettings, Settings
+from tests.deploy.commands import COMMAND, alive, is_healthy, running
 from tests.support import oracle
 from tests.support.clusters import Services, wait_until
 from tests.support.streams import SeededRequest, assert_same, joined
@@ -44,6 +48,21 @@ def test_variables_stand_in_for_flags(invoke):
     assert router.settings.port == 8000
 
 
+def test_a_decode_rank_listens_on_the_port_of_its_group_plus_its_number(invoke):
+    rank = invoke("decode", "m", "--decode-ranks=4", "--rank=3", "--cluster-host=127.0.0.2", shard_weights="true")
+    assert (rank.address, rank.intake_address) == ("127.0.0.1:8004", "127.0.0.2:8007") and rank.settings.shard_weights
+    rank = invoke("decode", "m", "--decode-ranks=2", "--rank=1", "--cluster-port=9000")
+    assert (rank.address, rank.intake_address) == ("127.0.0.1:9000", "127.0.0.1:9001")
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_ranks_of_one_host_get_a_card_each(role):
+    own = RoleSettings(rank=4, local_ranks=4, leader="localhost", health_port=8200)
+    ranks = assignments_of(role, Settings("m", cp=8, decode_ranks=8), own)
+    assert [(each.rank, *card_share(each, 4)) for each in ranks] == [(4, 0, 1), (5, 1, 1), (6, 2, 1), (7, 3, 1)]
+    assert [each.health_address for each in ranks] == ["127.0.0.1:8200", None, None, None]
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -55,6 +74,11 @@ def test_variables_stand_in_for_flags(invoke):
         ("decode m --cluster-host=192.0.2.1", "no interface has that address"),
         ("decode m --health-port=0", "at least 1"),
         ("decode m --cp=2", "No such option"),
+        ("decode m --rank=1", "stay below --decode-ranks"),
+        ("prefill m --cp=4 --rank=2 --local-ranks=3", "--local-ranks is 3, but --cp is 4"),
+        ("decode m --decode-ranks=2 --health-port=8005", "ports 8004 to 8005"),
+        ("decode m --decode-ranks=2 --cluster-port=65535", "Lower --cluster-port"),
+        ("decode m --decode-ranks=2 --rank=1 --leader=a", "cannot send this rank its KV"),
         ("serve m --ray-cpus=2", "Add --ray"),
     ],
 )
@@ -140,3 +164,61 @@ def test_ranks_start_in_any_order_and_a_leader_outlives_its_group(tiny):
         second = rank(1)
         oracle.assert_scores_match(cluster.client.score(prompt), cluster.model, prompt)
         assert cluster.workers("prefill")[0]["pids"] == [first.pid, second.pid]
+
+
+def neighbouring_ports(services, count):
+    """The first of that many, which are held for the test."""
+    for _ in range(100):
+        first = services.port()
+        with suppress(OSError, OverflowError):
+            for port in range(first + 1, first + count):
+                held = services.enter_context(socket.socket())
+                held.bind(("127.0.0.1", port))  # without SO_REUSEADDR, or it could share one that the test holds
+                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            return first
+    pytest.fail(f"found no {count} free ports in a row")
+
+
+def test_a_decode_group_of_two_commands_restarts_whole_and_drains(tiny):
+    """Ranks 0 and 1 are the children of one command, and rank 2 is a command by itself."""
+    with Services() as services, ExitStack() as stack:
+        settings, prefill = services.settings(tiny("qwen3-moe")), services.address()
+        port, probe = neighbouring_ports(services, 3), services.port()
+        command = [*COMMAND, "decode", settings.model, "--decode-ranks=3", "--shard-weights", f"--cluster-port={port}"]
+        variables = {"SPLITFILL_DEVICE": "cpu", "SPLITFILL_KV_TOKENS": "2048"}
+        last = stack.enter_context(running([*command, "--rank=2"], variables))
+        first = stack.enter_context(running([*command, "--local-ranks=2", f"--health-port={probe}"], variables))
+        services.prefill(settings, prefill)
+        services.wait_until_ready(services.router(settings, [prefill], [f"127.0.0.1:{port}"]))
+        cluster = services.handle(settings)
+
+        def ranks():
+            return [psutil.Process(pid) for pid in cluster.workers("decode")[0]["pids"]]
+
+        scores = dict.fromkeys(("prompt_scores", "output_scores"), ScoreOptions(top_k=2))
+        prompts = [oracle.random_prompt(50, seed) for seed in range(3)]
+        for generation in cluster.client.generate_batch(prompts, Sampling(max_tokens=20), **scores):
+            oracle.assert_generation_matches(generation, cluster.model)
+        before = ranks()
+        assert [each.ppid() for each in before[:2]] == [first.pid] * 2 and before[2].pid == last.pid
+        for number, rank in enumerate(before):
+            assert port + number in [each.laddr.port for each in rank.net_connections() if each.status == "LISTEN"]
+
+        request = SeededRequest(1, max_tokens=200)
+        alone = request.run(cluster.client)
+        before[1].kill()
+        assert_same(request.run(cluster.client), alone)
+        after = ranks()
+        assert not any(map(alive, before[:2])) and after[2].pid == last.pid and is_healthy(f"127.0.0.1:{probe}")
+
+        stream = request.stream(cluster.client)
+        updates = [next(stream)]
+        first.terminate()
+        assert_same(joined([*updates, *stream]), alone)
+        assert first.wait(60) == 0 and not any(map(alive, after[:2]))
+
+
+def test_local_ranks_that_cannot_start_say_why(tiny):
+    command = [*COMMAND, "prefill", tiny("llama"), "--cp=2", "--local-ranks=2", "--device=cpu", "--dtype=float16"]
+    refusal = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert refusal.returncode == 1 and "Error: --dtype is float16" in refusal.stderr

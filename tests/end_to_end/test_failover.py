@@ -1,5 +1,6 @@
 """Retraction and lost workers, with real processes: a request goes on as if nothing had happened."""
 
+import json
 import os
 import signal
 import threading
@@ -49,6 +50,19 @@ def run_together(cluster, requests, mid_stream=lambda: None):
     cluster.wait_until_idle(60)
 
 
+def assert_outlives_a_loss(cluster, requests, role, rank, how):
+    pids, losses = cluster.workers(role)[0]["pids"], cluster.status()["worker_losses"]
+
+    def lose():
+        os.kill(pids[rank], how)
+        assert cluster.status()["requests"]
+
+    run_together(cluster, requests, lose)
+    assert cluster.status()["worker_losses"] == losses + 1
+    successors = cluster.workers(role)[0]["pids"]
+    assert len(successors) == len(pids) and not set(pids) & set(successors) and not any(map(psutil.pid_exists, pids))
+
+
 def test_retracted_requests_equal_the_same_alone(fragile, requests):
     before = fragile.status()["retractions"]
     run_together(fragile, requests)
@@ -58,10 +72,31 @@ def test_retracted_requests_equal_the_same_alone(fragile, requests):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize(("role", "rank"), [("decode", 0), ("prefill", 0), ("prefill", 1)])
 def test_a_lost_process_is_replaced_and_loses_nothing(fragile, requests, role, rank, how):
-    pids, losses = fragile.workers(role)[0]["pids"], fragile.status()["worker_losses"]
-    run_together(fragile, requests, lambda: os.kill(pids[rank], how))
-    assert fragile.status()["worker_losses"] == losses + 1
-    assert not set(pids) & set(fragile.workers(role)[0]["pids"]) and not any(map(psutil.pid_exists, pids))
+    assert_outlives_a_loss(fragile, requests, role, rank, how)
+
+
+@pytest.fixture(scope="module")
+def sharded(tiny):
+    """A decode group that divides the experts, and requests for both of its ranks with their results alone."""
+    with processes(tiny("qwen3-moe"), decode_ranks=2, shard_weights=True, kv_tokens=4096) as cluster:
+        batch = [SeededRequest(seed, max_tokens=120) for seed in range(4)]
+        yield cluster, [(request, request.run(cluster.client)) for request in batch]
+
+
+def test_status_and_metrics_show_every_rank_of_a_decode_group(sharded, splitfill):
+    cluster, _ = sharded
+    (group,) = cluster.workers("decode")
+    assert [json.loads(psutil.Process(pid).cmdline()[-1])["rank"] for pid in group["pids"]] == [0, 1]
+    assert "2 × 4,096" in splitfill("status", "--url", cluster.http_url).stdout
+    metrics, labels = cluster.http.get("/metrics").text, f'{{address="{group["address"]}",role="decode"}}'
+    assert f"splitfill_worker_ranks{labels} 2.0" in metrics
+    assert f"splitfill_worker_kv_pages{labels} {4096 / group['kv_page_tokens']}" in metrics
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("rank", [0, 1], ids=["leader", "follower"])
+def test_a_decode_group_that_loses_a_rank_comes_back_whole_and_loses_nothing(sharded, rank, how):
+    assert_outlives_a_loss(*sharded, "decode", rank, how)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

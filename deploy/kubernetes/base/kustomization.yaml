@@ -1,4 +1,4 @@
-# Apply an overlay, not this: cpu, gpu or multi-node. docs/deployment.md has the Secret that they need.
+# Apply one of the overlays beside it, not this. docs/deployment.md has the Secret that they need.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: splitfill

@@ -1,4 +1,4 @@
-# Any port between our own pods: gloo and NCCL choose theirs, and check no secret.
+# Any port between our own pods: each decode rank has one, and gloo and NCCL choose theirs and check no secret.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: services}

@@ -10,10 +10,14 @@ from router.requests.calls import Calls
 
 _WORKER_GAUGES: dict[str, tuple[str, Callable[[Peer], float]]] = {
     "up": ("Whether the worker takes jobs.", lambda peer: peer.usable),
+    "ranks": ("Its processes; 0 while it is lost.", lambda peer: 0 if peer.problem else len(peer.identity.pids)),
     "running": ("Sequences that the worker is computing.", lambda peer: peer.load.running),
     "waiting": ("Sequences that wait on the worker.", lambda peer: peer.load.waiting),
-    "kv_pages": ("Pages in the KV pool.", lambda peer: peer.identity.kv_pages),
-    "kv_pages_used": ("Pages that open requests hold.", lambda peer: peer.load.kv_pages_used),
+    "kv_pages": ("Pages in the KV pool; in decode, of one rank.", lambda peer: peer.identity.kv_pages),
+    "kv_pages_used": (
+        "Pages that requests hold; in decode, on the fullest rank.",
+        lambda peer: peer.load.kv_pages_used,
+    ),
     "kv_pages_cached": ("Pages that only the prefix cache holds.", lambda peer: peer.load.kv_pages_cached),
 }
 

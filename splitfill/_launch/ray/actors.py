@@ -21,7 +21,7 @@ class State(NamedTuple):
 
 
 class ProcessActor:
-    """Runs one rank or decode worker. The process inherits the card and the threads that Ray assigned."""
+    """Runs one rank. The process inherits the card and the threads that Ray assigned."""
 
     _child: Child
 

@@ -36,7 +36,7 @@ class Gang(threading.Thread):
     def __init__(self, role: str, settings: Settings, bundle: dict[str, float], variables: dict[str, str]) -> None:
         super().__init__(name=f"splitfill-{role}", daemon=True)
         self.role, self._settings, self._bundle, self._variables = role, settings, bundle, variables
-        self._size = settings.cp if role == "prefill" else 1
+        self._size = settings.ranks_of(role)
         # Kept while the worker restarts, until it has a new one.
         self.address: str | None = None
         self.ready = False
@@ -99,7 +99,7 @@ class Gang(threading.Thread):
         claims, complain_at_s = [actor.claim_address.remote() for actor in actors], time.monotonic() + _PATIENCE_S
         while True:
             try:
-                address = ray.get(claims, timeout=POLL_S)[0]
+                addresses = ray.get(claims, timeout=POLL_S)
                 break
             except GetTimeoutError:
                 if self.retiring.is_set():
@@ -108,14 +108,16 @@ class Gang(threading.Thread):
                     complain_at_s += 3 * _PATIENCE_S
                     message = "A %s worker waits for %d × %s. Add nodes, or ask for fewer workers or --ray-cpus."
                     logger.warning(message, self.role, self._size, self._bundle)
-        assignments = [Assignment(self._settings, address, rank) for rank in range(self._size)]
+        assignments = [
+            Assignment(self._settings, addresses[0], rank, intake_address=own) for rank, own in enumerate(addresses)
+        ]
         module, self.start_at_s = MODULES[self.role], time.monotonic()
         self._outdated.clear()
         starts = [
             actor.start.remote(module, own, self._variables) for actor, own in zip(actors, assignments, strict=True)
         ]
         _answers(starts)
-        self.address = address
+        self.address = addresses[0]
 
     def _watch(self, actors: list[Any]) -> None:
         """Returns once it has retired; a worker that drains in time ends by its exit."""

@@ -46,7 +46,7 @@ class RayCluster(LocalCluster):
 
     def _lay_out(self) -> list[Unit]:
         settings = self.settings
-        processes = settings.prefill * settings.cp + settings.decode
+        processes = settings.worker_processes
         self._held.enter_context(connected(self._ray_address, math.ceil(processes * self._cpus)))
         self._lists = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="splitfill-workers-")))
         import ray

@@ -94,8 +94,26 @@ def test_a_server_that_is_not_there(splitfill):
         (["--url", "localhost"], "http://HOST:PORT"),
         (["--url", "localhost", "--model", "any"], "only one"),
         (["--url", "localhost", "--cp", "2"], "--model starts"),
+        (["--url", "localhost", "--shard-weights"], "--model starts"),
         (["--url", "localhost", "--input", "file"], "not both"),
     ],
 )
 def test_flags_that_make_no_sense(splitfill, arguments, cause):
     assert cause in splitfill("score", "text", *arguments, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "equivalent"),
+    [
+        ("serve m --tp 8", "`--cp 8 --decode-ranks 8 --shard-weights`"),
+        ("serve --tensor-parallel-size=4 m", "`--cp 4 --decode-ranks 4 --shard-weights`"),
+        ("serve m -tp 2 --ray", "`--cp 2 --decode-ranks 2 --shard-weights`"),
+        ("verify m --tensor_parallel_size", "`--cp N --decode-ranks N --shard-weights`"),
+        ("serve m --enable-expert-parallel --port 80", "`--cp N --decode-ranks N --shard-weights`"),
+        ("serve m --dp-size 3", "`--prefill 3 --decode 3`"),
+        ("decode m --tp-size=8", "`splitfill decode` takes --decode-ranks"),
+    ],
+)
+def test_the_flags_of_other_servers_get_our_equivalent(splitfill, arguments, equivalent):
+    complaint = splitfill(*arguments.split(), status=2).stderr
+    assert equivalent in complaint and "splitfill plan MODEL" in complaint

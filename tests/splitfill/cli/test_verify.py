@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from splitfill import Scores
+from splitfill import Scores, Settings
 from splitfill._cli import verify
 from tests.support.checkpoints import byte_level_tokenizer, edited, write_tokenizer
 from tests.sweep import tiny as any_tiny
@@ -26,6 +26,12 @@ def test_what_only_our_reading_of_the_files_has_is_no_difference(splitfill, tiny
     flags = "--device", "cpu", "--decode", 0, "--tokens", 40, "--chat-template", tmp_path / "own.jinja"
     table = splitfill("verify", model, *flags).stdout
     assert re.search("Token ids +note", table) and re.search("Chat template +ok", table), table
+
+
+def test_rounding_between_groups_of_different_sizes_is_no_fault(splitfill, tiny):
+    flags = "--device", "cpu", "--tokens", 40, "--decode-ranks", 2, "--shard-weights"
+    table = " ".join(splitfill("verify", tiny("llama"), *flags).stdout.split())
+    assert "Continuation ok" in table and re.search("Same bits note .* sharded dense layers", table), table
 
 
 def test_it_fails_on_a_real_difference(splitfill, tmp_path, monkeypatch):
@@ -53,7 +59,7 @@ def verdicts(same_bits=False, rescored=-2.0, output=-2.0, best=-2.0, our_chat=No
     ours = verify.Observed(texts, our_chat, scores(0, np.nan, -1), scores(2, output), scores(0, np.nan, -1, rescored))
     exact = {"own": [-1, -2], "best": [-1, best]}
     answer = {"texts": texts, "dtype": "float32", "wider": "float64", "exact": exact, "rounded": exact} | theirs
-    return {row.check: row.passed for row in verify.compare(ours, answer, same_bits)}
+    return {row.check: row.passed for row in verify.compare(ours, answer, Settings("m", same_bits=same_bits))}
 
 
 @pytest.mark.parametrize(
