@@ -108,7 +108,8 @@ class PrefillRunner:
             SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state) for chunk in chunks
         ]
         if chunks:
-            hidden = engine.forward(sequences, tokens, self._peers)
+            exchange = engine.exchange(self._peers, _rows_by_rank(chunks, self._shard.ranks))
+            hidden = engine.forward(sequences, tokens, self._peers, exchange)
         else:
             hidden = torch.empty(
                 0, engine.model.config.hidden_size, dtype=engine.backend.ops.dtype, device=device.torch
@@ -144,6 +145,10 @@ class PrefillRunner:
                 else:
                     local = slice(run.rows.start, run.rows.stop)
                     yield run._replace(rows=rows.add(job, own[local], slots[local]))
+
+
+def _rows_by_rank(chunks: list[Chunk], ranks: int) -> list[int]:
+    return [sum(len(Shard(rank, ranks).own(chunk.start, chunk.stop)) for chunk in chunks) for rank in range(ranks)]
 
 
 def readouts_of(job: Job, own: range, rows: range, draws: bool = True) -> list[Readout]:
