@@ -6,6 +6,7 @@ from itertools import pairwise
 _SHARDED = "--cp {n} --decode-ranks {n} --shard-weights"
 _EQUIVALENTS = {
     "--tp -tp --tp-size --tensor-parallel-size": f"To spread a model over cards, give `{_SHARDED}`.",
+    "--pp -pp --pp-size --pipeline-parallel-size": f"To divide each layer's weights instead, give `{_SHARDED}`.",
     "--ep -ep --ep-size --expert-parallel-size --enable-expert-parallel": f"To divide the experts, give `{_SHARDED}`.",
     "--enable-dp-attention": f"With `{_SHARDED}`, each decode rank attends to its own requests.",
     "--dp -dp --dp-size --data-parallel-size": "For copies of the model, give `--prefill {n} --decode {n}` to `serve`. "

@@ -110,6 +110,7 @@ def test_flags_that_make_no_sense(splitfill, arguments, cause):
         ("serve m -tp 2 --ray", "`--cp 2 --decode-ranks 2 --shard-weights`"),
         ("verify m --tensor_parallel_size", "`--cp N --decode-ranks N --shard-weights`"),
         ("serve m --enable-expert-parallel --port 80", "`--cp N --decode-ranks N --shard-weights`"),
+        ("serve m --pipeline-parallel-size 2", "`--cp 2 --decode-ranks 2 --shard-weights`"),
         ("serve m --dp-size 3", "`--prefill 3 --decode 3`"),
         ("decode m --tp-size=8", "`splitfill decode` takes --decode-ranks"),
     ],
