@@ -60,7 +60,8 @@ class _DecodeLeader:
         for pool in (pb.DecodePool(pages=self._parts.pages), *self._leader.pools):
             allocators = {window: PageAllocator(count, identity.page_tokens) for window, count in pool.pages.items()}
             pools.append(RankPool(DecodePages(traits.layout, allocators), pool.intake))
-        shares_cores = not self._parts.engine.device.is_card and self._assignment.local_count > 1
+        has_neighbours = self._assignment.local_count > len(pools)
+        shares_cores = has_neighbours and not self._parts.engine.device.is_card
         awaits = Burst(worker.wake).awaits if shares_cores else lambda _: False
         self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, awaits)
         return self._scheduler
