@@ -58,6 +58,8 @@ class Observed(NamedTuple):
     prompt: Scores
     output: Scores
     rescored: Scores
+    # The same continuation from the other decode ranks.
+    copies: tuple[Scores, ...] = ()
 
 
 def run(cluster: LocalCluster, prompt_tokens: int) -> bool:
@@ -95,13 +97,18 @@ def _observe(client: Client, url: str, settings: Settings, prompt_tokens: int) -
     prompt = [*start, *random.choice(start[1:] or start, length).tolist()][:length]
 
     greedy = Sampling(max_tokens=new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True)
-    generation = client.generate(prompt, greedy, prompt_scores=ScoreOptions(), output_scores=ScoreOptions())
+    # Requests that come together go to different decode ranks, each of which has its own KV, attention and head.
+    prompts = [prompt] * max(1, settings.decode * settings.decode_ranks)
+    generation, *others = client.generate_batch(
+        prompts, greedy, prompt_scores=ScoreOptions(), output_scores=ScoreOptions()
+    )
+    copies = tuple(scores for other in others if (scores := other.choices[0].scores) is not None)
     (choice,) = generation.choices
     assert generation.prompt_scores is not None and choice.scores is not None
     client.flush_cache()
     # Behind another prompt, so that its chunks fall elsewhere.
     _, rescored = client.score_batch([prompt[::-1][:37], prompt + choice.token_ids.tolist()])
-    return Observed(texts, chat, generation.prompt_scores, choice.scores, rescored)
+    return Observed(texts, chat, generation.prompt_scores, choice.scores, rescored, copies)
 
 
 def _tokenize(url: str, **body: object) -> list[int]:
@@ -147,9 +154,22 @@ def compare(ours: Observed, theirs: dict[str, Any], settings: Settings) -> list[
             bool((errors[split:] <= largest).all() and not strayed),
             f"{len(ours.output) - strayed} of {len(ours.output)} tokens greedy; error: {sizes(errors[split:])}",
         ),
+        *([_decode_ranks(ours, best[split:], largest)] if ours.copies else []),
         Row("transformers", None, f"its own error in {theirs['dtype']}: {sizes(own_errors)}"),
         _same_bits(unequal, len(scores), settings),
     ]
+
+
+def _decode_ranks(ours: Observed, best: NDArray[np.float64], allowed: float) -> Row:
+    """A copy may take another token at a near tie. transformers has not seen what follows that."""
+    errors = []
+    for copy in ours.copies:
+        differs = copy.token_ids != ours.output.token_ids
+        end = differs.argmax() + 1 if differs.any() else len(copy)
+        errors.append(np.abs(copy.logprobs - best)[:end].max())
+    error = np.max(errors)
+    detail = f"the continuation on {len(errors)} more; error: largest {error:.1e}"
+    return Row("Decode ranks", bool(error <= allowed), detail)
 
 
 def _same_bits(unequal: int, total: int, settings: Settings) -> Row:

@@ -31,7 +31,8 @@ def test_what_only_our_reading_of_the_files_has_is_no_difference(splitfill, tiny
 def test_rounding_between_groups_of_different_sizes_is_no_fault(splitfill, tiny):
     flags = "--device", "cpu", "--tokens", 40, "--decode-ranks", 2, "--shard-weights"
     table = " ".join(splitfill("verify", tiny("llama"), *flags).stdout.split())
-    assert "Continuation ok" in table and re.search("Same bits note .* sharded dense layers", table), table
+    assert "Continuation ok" in table and "Decode ranks ok the continuation on 1 more" in table, table
+    assert re.search("Same bits note .* sharded dense layers", table), table
 
 
 def test_it_fails_on_a_real_difference(splitfill, tmp_path, monkeypatch):
@@ -80,3 +81,20 @@ def verdicts(same_bits=False, rescored=-2.0, output=-2.0, best=-2.0, our_chat=No
 )
 def test_what_counts_as_a_difference(changes, check, passed):
     assert verdicts(**changes)[check] is passed
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "passed"),
+    [
+        ([1, 2, 3], [-1, -2, -3], True),
+        ([1, 2, 3], [-1, -2, -3.01], False),
+        ([1, 2, 3], [-1, np.nan, -3], False),
+        ([1, 7, 8], [-1, -2, -9], True),  # a tie, after which it goes its own way
+        ([1, 7, 8], [-1, -2.01, -3], False),
+    ],
+)
+def test_what_counts_as_a_difference_on_another_decode_rank(tokens, logprobs, passed):
+    best = np.array([-1.0, -2, -3])
+    output, copy = Scores(0, np.array([1, 2, 3]), best), Scores(0, np.array(tokens), np.array(logprobs))
+    ours = verify.Observed(None, None, output, output, output, copies=(output, copy))
+    assert verify._decode_ranks(ours, best, 1e-3).passed is passed
