@@ -25,6 +25,7 @@ def advice(command: str, arguments: Sequence[str]) -> str | None:
                 return (
                     f"Splitfill has no {flag}. {equivalent.format(n=count if count.isdecimal() else 'N')}"
                     f"{roles if command in ('router', 'prefill', 'decode') else ''} "
+                    "Prefill and decode each hold a copy of the weights; "
                     "`splitfill plan MODEL --cards N --card-memory 141GB` finds a layout."
                 )
     return None

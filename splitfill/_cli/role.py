@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def run(role: str, settings: Settings, own: RoleSettings) -> None:
     """Ends only by an error or by KeyboardInterrupt."""
     assignments = assignments_of(role, settings, own)
-    settings = pinned(settings)
+    settings = pinned(assignments[0].settings)
     assignments = [replace(assignment, settings=settings) for assignment in assignments]
     if len(assignments) == 1:
         command, environment = invocation(MODULES[role], assignments[0])
@@ -51,6 +51,8 @@ def assignments_of(role: str, settings: Settings, own: RoleSettings) -> list[Ass
         address = _with_port("--leader", own.leader, port)
     if role == "decode":
         _check_intakes(own, address, range(port, port + settings.decode_ranks))
+        # It is not told prefill's size, and must not refuse --same-bits over the default. The router compares them.
+        settings = replace(settings, cp=settings.decode_ranks)
     assignments = []
     for index, rank in enumerate(range(own.rank, own.rank + own.local_ranks)):
         assignment = Assignment(settings, address, rank, local_index=index, local_count=own.local_ranks)

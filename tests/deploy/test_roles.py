@@ -80,6 +80,7 @@ def test_the_ranks_of_one_host_get_a_card_each(role):
         ("decode m --decode-ranks=2 --cluster-port=65535", "Lower --cluster-port"),
         ("decode m --decode-ranks=2 --rank=1 --leader=a", "cannot send this rank its KV"),
         ("serve m --ray-cpus=2", "Add --ray"),
+        ("serve m --port=0 --grpc-port=0 --decode=0 --decode-ranks=2", "--decode is 0"),
     ],
 )
 def test_flags_that_cannot_work(invoke, arguments, complaint):
@@ -216,6 +217,17 @@ def test_a_decode_group_of_two_commands_restarts_whole_and_drains(tiny):
         first.terminate()
         assert_same(joined([*updates, *stream]), alone)
         assert first.wait(60) == 0 and not any(map(alive, after[:2]))
+
+
+def test_local_decode_ranks_take_same_bits_without_knowing_the_size_of_prefill(tiny):
+    with Services() as services:
+        port, probe = neighbouring_ports(services, 2), services.port()
+        flags = f"--decode-ranks=2 --local-ranks=2 --cluster-port={port} --health-port={probe} --device=cpu"
+        with running(
+            [*COMMAND, "decode", tiny("llama"), "--shard-weights", "--same-bits", *flags.split()], {}
+        ) as ranks:
+            wait_until(lambda: ranks.poll() is not None or is_healthy(f"127.0.0.1:{probe}"), 120)
+            assert ranks.poll() is None
 
 
 def test_local_ranks_that_cannot_start_say_why(tiny):
