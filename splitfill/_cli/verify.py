@@ -58,6 +58,8 @@ class Observed(NamedTuple):
     prompt: Scores
     output: Scores
     rescored: Scores
+    # The same continuation from the other decode ranks.
+    copies: tuple[Scores, ...] = ()
 
 
 def run(cluster: LocalCluster, prompt_tokens: int) -> bool:
@@ -68,7 +70,7 @@ def run(cluster: LocalCluster, prompt_tokens: int) -> bool:
     with stderr.status("Running Splitfill ..."), cluster, Client(cluster.grpc_address) as client:
         ours = _observe(client, cluster.http_url, settings, prompt_tokens)
     with stderr.status("Running transformers ..."):
-        rows = compare(ours, _ask_transformers(cluster.settings, ours), settings.same_bits)
+        rows = compare(ours, _ask_transformers(cluster.settings, ours), settings)
     table = Table("Check", "Result", "", box=None)
     for check, passed, detail in rows:
         result, style = {True: ("ok", "green"), False: ("DIFFERS", "bold red"), None: ("note", "yellow")}[passed]
@@ -95,13 +97,18 @@ def _observe(client: Client, url: str, settings: Settings, prompt_tokens: int) -
     prompt = [*start, *random.choice(start[1:] or start, length).tolist()][:length]
 
     greedy = Sampling(max_tokens=new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True)
-    generation = client.generate(prompt, greedy, prompt_scores=ScoreOptions(), output_scores=ScoreOptions())
+    # Requests that come together go to different decode ranks, each of which has its own KV, attention and head.
+    prompts = [prompt] * max(1, settings.decode * settings.decode_ranks)
+    generation, *others = client.generate_batch(
+        prompts, greedy, prompt_scores=ScoreOptions(), output_scores=ScoreOptions()
+    )
+    copies = tuple(scores for other in others if (scores := other.choices[0].scores) is not None)
     (choice,) = generation.choices
     assert generation.prompt_scores is not None and choice.scores is not None
     client.flush_cache()
     # Behind another prompt, so that its chunks fall elsewhere.
     _, rescored = client.score_batch([prompt[::-1][:37], prompt + choice.token_ids.tolist()])
-    return Observed(texts, chat, generation.prompt_scores, choice.scores, rescored)
+    return Observed(texts, chat, generation.prompt_scores, choice.scores, rescored, copies)
 
 
 def _tokenize(url: str, **body: object) -> list[int]:
@@ -120,7 +127,7 @@ def _ask_transformers(settings: Settings, ours: Observed) -> dict[str, Any]:
     return answer
 
 
-def compare(ours: Observed, theirs: dict[str, Any], needs_same_bits: bool) -> list[Row]:
+def compare(ours: Observed, theirs: dict[str, Any], settings: Settings) -> list[Row]:
     exact, rounded, best = (
         np.array(theirs[run][column]) for run, column in [("exact", "own"), ("rounded", "own"), ("exact", "best")]
     )
@@ -147,14 +154,31 @@ def compare(ours: Observed, theirs: dict[str, Any], needs_same_bits: bool) -> li
             bool((errors[split:] <= largest).all() and not strayed),
             f"{len(ours.output) - strayed} of {len(ours.output)} tokens greedy; error: {sizes(errors[split:])}",
         ),
+        *([_decode_ranks(ours, best[split:], largest)] if ours.copies else []),
         Row("transformers", None, f"its own error in {theirs['dtype']}: {sizes(own_errors)}"),
-        Row(
-            "Same bits",
-            not unequal if needs_same_bits or not unequal else None,
-            f"{unequal} of {len(scores)} scores change when scored again in another batch"
-            + ("" if needs_same_bits or not unequal else "; --same-bits requires that none does"),
-        ),
+        _same_bits(unequal, len(scores), settings),
     ]
+
+
+def _decode_ranks(ours: Observed, best: NDArray[np.float64], allowed: float) -> Row:
+    """A copy may take another token at a near tie. transformers has not seen what follows that."""
+    errors = []
+    for copy in ours.copies:
+        differs = copy.token_ids != ours.output.token_ids
+        end = differs.argmax() + 1 if differs.any() else len(copy)
+        errors.append(np.abs(copy.logprobs - best)[:end].max())
+    error = np.max(errors)
+    detail = f"the continuation on {len(errors)} more; error: largest {error:.1e}"
+    return Row("Decode ranks", bool(error <= allowed), detail)
+
+
+def _same_bits(unequal: int, total: int, settings: Settings) -> Row:
+    detail = f"{unequal} of {total} scores change when scored again in another batch"
+    if settings.same_bits or not unequal:
+        return Row("Same bits", not unequal, detail)
+    if settings.shard_weights and settings.decode and settings.cp != settings.decode_ranks:
+        return Row("Same bits", None, f"{detail}; sharded dense layers round apart when --cp is not --decode-ranks")
+    return Row("Same bits", None, f"{detail}; --same-bits requires that none does")
 
 
 def _token_ids(
