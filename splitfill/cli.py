@@ -20,7 +20,7 @@ from typer.core import TyperCommand
 from splitfill._cli.foreign_flags import advice
 from splitfill._launch.local import LOG_FORMAT, LocalCluster
 from splitfill.errors import InvalidRequestError, SplitfillError, StartupError
-from splitfill.settings import RaySettings, RoleSettings, Settings, flags_of, variable_of
+from splitfill.settings import SIZING_SETTINGS, RaySettings, RoleSettings, Settings, flags_of, variable_of
 
 # Rich would take longer to lay out the help than all else does.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -150,6 +150,27 @@ def verify(
     with _plain_errors():
         passed = run(_launcher(model, port=0, grpc_port=0, **flags), tokens)
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command(cls=_KnowsForeignFlags)
+@_takes_settings([flag for flag in fields(Settings) if flag.name in SIZING_SETTINGS], variables=False)
+def plan(
+    model: _ModelArgument,
+    cards: Annotated[int, Option(min=1, max=100_000, help="Cards in all.")],
+    card_memory: Annotated[str, Option(metavar="SIZE", help="Of each card, such as 141GB or 81559MiB.")],
+    decode: Annotated[int, Option(min=0, max=1, help="0 plans for scoring only.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Find how a model fits on some cards, from its config.json alone."""
+    from splitfill._cli.plan import bytes_of, make_plan, show
+
+    with _plain_errors():
+        found = make_plan(Settings(model, **flags), cards, bytes_of(card_memory), generates=bool(decode))
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    else:
+        show(found)
 
 
 def _add_role(role: str, summary: str) -> None:

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 
 from splitfill.errors import StartupError
 
+MOST_RANKS = 128
+
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits})
@@ -48,7 +50,7 @@ class Settings:
     http: bool = _flag(True, "Serve HTTP as well as gRPC.")
     prefill: int = _flag(1, "Prefill groups.", min=1)
     decode: int = _flag(1, "Decode workers; with 0, max_tokens is at most 1.", min=0)
-    cp: int = _flag(1, "Context-parallel ranks in each prefill group.", min=1, max=128)
+    cp: int = _flag(1, "Context-parallel ranks in each prefill group.", min=1, max=MOST_RANKS)
     chunk_tokens: int | None = _flag(None, "Tokens in a prefill step; 0 turns chunking off. Default: by device.", min=0)
     kv_tokens: int | None = _flag(
         None, "KV pool size of each decode rank or prefill group. Default: from free memory.", min=1
@@ -90,7 +92,9 @@ class Settings:
     model_impl: Literal["auto", "transformers"] = _flag(
         "auto", "Whose layers run the model. auto is Splitfill's own where it has the family, else transformers'."
     )
-    decode_ranks: int = _flag(1, "Ranks in each decode worker. A request belongs to one of them.", min=1, max=128)
+    decode_ranks: int = _flag(
+        1, "Ranks in each decode worker. A request belongs to one of them.", min=1, max=MOST_RANKS
+    )
     shard_weights: bool = _flag(False, "Divide the experts, or else the dense MLPs, among the ranks of each worker.")
 
     def __post_init__(self) -> None:
@@ -128,6 +132,8 @@ class Settings:
 
 
 _SECRETS = {each.name: variable_of(each.name) for each in fields(Settings) if "secret" in each.metadata}
+# Beside the layout, these change what fits on a card.
+SIZING_SETTINGS = ("max_model_len", "dtype", "indexer_dtype", "chunk_tokens", "prefix_cache", "revision")
 CLUSTER_PORTS = {"router": 8002, "prefill": 8003, "decode": 8004}
 
 

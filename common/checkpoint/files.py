@@ -1,19 +1,15 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
-import hashlib
 import json
-import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from splitfill._hub import Snapshot, is_folder
 from splitfill.errors import StartupError
 
-_CHECKSUM_BYTES = 1 << 20
 # In transformers' order of preference. Each may also be shards that an index names.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -71,12 +67,6 @@ class Files:
         offline = self._snapshot and self._snapshot.is_offline
         return f"The hub is out of reach, and the cached copy of {self.name}" if offline else self.name
 
-    def weight_version(self) -> str:
-        """Covers every byte: a fine-tune may change a few rows of one matrix."""
-        with ThreadPoolExecutor(8) as threads:
-            checksums = list(threads.map(_checksum, self.weights))
-        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
-
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Weights that are written while they are read would be those of no model."""
@@ -88,12 +78,3 @@ class Files:
         yield
         if stamps() != before:
             raise StartupError(f"The weights of {self.name} changed while they were being loaded. Start again.")
-
-
-def _checksum(path: Path) -> list[int]:
-    """A CRC for every 64 MiB. CRCs catch accidents, which is the job here, at memory speed."""
-    checksums: list[int] = []
-    with path.open("rb") as file:
-        for index, piece in enumerate(iter(partial(file.read, _CHECKSUM_BYTES), b"")):
-            checksums.append(zlib.crc32(piece, checksums.pop() if index % 64 else 0))
-    return checksums

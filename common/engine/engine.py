@@ -71,7 +71,8 @@ class Engine:
             "model_impl": settings.model_impl,
         }
         fingerprint = checkpoint.fingerprint() | {name: str(value) for name, value in own.items()}
-        return Identity(fingerprint, pages, page_tokens, self.model.prefill_tokens, layout.token_bytes, (os.getpid(),))
+        sizes = pages, page_tokens, self.model.prefill_tokens, layout.token_bytes
+        return Identity(fingerprint, *sizes, (os.getpid(),), weights_share=self.model.version_share)
 
     def advance(self) -> None:
         self.progress += 1

@@ -13,7 +13,7 @@ from common.group.rank import Plan, Rank, Results
 from common.group.rendezvous import meet, open_store
 from common.net.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
 from common.protocol import wire
-from common.protocol.messages import Identity, first_difference
+from common.protocol.messages import Identity, first_difference, weight_version
 from common.runtime.process import Lifecycle, PeerLostError
 from common.runtime.worker import Scheduler, Worker
 from splitfill._internal import group_pb2 as pb
@@ -87,6 +87,9 @@ class Leader(GroupServicer, Generic[Plan]):
             state_pages=min(member.state_pages for member in members),
             pids=tuple(member.pids[0] for member in members),
         )
+        if any(shares := [member.weights_share for member in members]):
+            weights = weight_version([int(identity.fingerprint["weights"], 16), *shares])
+            identity = identity._replace(fingerprint=identity.fingerprint | {"weights": weights}, weights_share=0)
         scheduler = schedule(identity)  # first, since a rank that has met the others may report at once
         if self._followers:
             store = open_store(self._assignment.address)

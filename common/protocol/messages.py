@@ -1,6 +1,6 @@
 """What services send each other beside jobs, as plain data. A result names its address, never a batch slot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from common.protocol.records import Columns, Records
 FRAME_BYTES = (1 << 20) - 4096
 # The most that a message's numbers and framing take on the wire, beside its text and arrays.
 _HEADER_BYTES = 64
+VERSIONS = 1 << 64
 # The part of a fingerprint that only a worker can know.
 WORKER_FIELDS = ("weights", "dtype", "kv_layout", "same_bits", "model_impl")
 
@@ -131,10 +132,16 @@ class Identity(NamedTuple):
     kv_bytes_per_token: int = 0
     pids: tuple[int, ...] = ()
     state_pages: int = 0
+    # What the divided weights of this rank add to the version of its group's.
+    weights_share: int = 0
 
     @property
     def kv_tokens(self) -> int:
         return self.kv_pages * self.page_tokens
+
+
+def weight_version(checksums: Sequence[int]) -> str:
+    return f"{sum(checksums) % VERSIONS:016x}"
 
 
 def first_difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:

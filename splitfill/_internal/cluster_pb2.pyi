@@ -634,6 +634,7 @@ class Identity(_message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     STATE_PAGES_FIELD_NUMBER: _builtins.int
+    WEIGHTS_SHARE_FIELD_NUMBER: _builtins.int
     kv_pages: _builtins.int
     page_tokens: _builtins.int
     prefill_tokens: _builtins.int
@@ -641,6 +642,8 @@ class Identity(_message.Message):
     kv_bytes_per_token: _builtins.int
     state_pages: _builtins.int
     """Of recurrent state."""
+    weights_share: _builtins.int
+    """What a rank's divided weights add to the version of its group's."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -655,10 +658,11 @@ class Identity(_message.Message):
         prefill_tokens: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
         state_pages: _builtins.int = ...,
+        weights_share: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_pages", b"kv_pages", "page_tokens", b"page_tokens", "pids", b"pids", "prefill_tokens", b"prefill_tokens", "state_pages", b"state_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_pages", b"kv_pages", "page_tokens", b"page_tokens", "pids", b"pids", "prefill_tokens", b"prefill_tokens", "state_pages", b"state_pages", "weights_share", b"weights_share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ import pytest
 from common.cache.pages import PageAllocator
 from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.engine.backends.backend import Limits
-from decode_worker import engine
+from decode_worker import sizing
 from splitfill import Sampling, ScoreOptions
 from splitfill.settings import Assignment, Settings
 from tests.support import denoising, oracle
@@ -34,8 +34,8 @@ def test_each_layer_takes_its_own_width(tmp_path):
 @pytest.mark.parametrize(("family", "window"), [("gemma3", 19), ("mistral", 21)])
 def test_a_long_choice_is_sent_and_keeps_only_its_window(tiny, monkeypatch, family, window):
     """The window's pool has 6 pages, which is less than the prompt."""
-    sizes, prompt = engine.pool_tokens, oracle.random_prompt(300, 0)
-    monkeypatch.setattr(engine, "pool_tokens", lambda *given: sizes(*given) | {window: 6 * Limits.page_slots})
+    sizes, prompt = sizing.pool_tokens, oracle.random_prompt(300, 0)
+    monkeypatch.setattr(sizing, "pool_tokens", lambda *given: sizes(*given) | {window: 6 * Limits.page_slots})
     sampling = Sampling(max_tokens=150, seed=1, ignore_eos=True)
     with in_process(tiny(family), cp=2, chunk_tokens=64, overlap=True) as cluster:
         generation = cluster.client.generate(prompt, sampling, output_scores=ScoreOptions(top_k=2))
@@ -47,8 +47,8 @@ def test_a_long_choice_is_sent_and_keeps_only_its_window(tiny, monkeypatch, fami
 
 
 def test_a_full_window_pool_retracts_and_changes_no_bit(tiny, monkeypatch):
-    sizes, prompts = engine.pool_tokens, [oracle.random_prompt(length, 0) for length in (5, 40)]
-    monkeypatch.setattr(engine, "pool_tokens", lambda *given: sizes(*given) | {19: 7 * Limits.page_slots})
+    sizes, prompts = sizing.pool_tokens, [oracle.random_prompt(length, 0) for length in (5, 40)]
+    monkeypatch.setattr(sizing, "pool_tokens", lambda *given: sizes(*given) | {19: 7 * Limits.page_slots})
     sampling, scores = Sampling(max_tokens=70, n=4, seed=1, ignore_eos=True), ScoreOptions(top_k=2)
     with in_process(tiny("gemma3")) as cluster:
         squeezed = cluster.client.generate_batch(prompts, sampling, output_scores=scores)
@@ -69,8 +69,8 @@ def test_by_default_windows_leave_their_memory_to_long_sequences(
     """At 8 KiB for a layer, the whole context of all layers would fit only the last of these."""
     tensors, longest = (TokenTensor("kv", (2, 16, 128), "bfloat16"),), 131072
     layout = StateLayout([LayerState(tensors)] * whole_layers + [LayerState(tensors, window)] * windowed_layers)
-    tokens = engine.pool_tokens(Assignment(Settings("m"), ""), REFERENCE, layout, spare_gib * GIB, longest)
+    tokens = sizing.pool_tokens(Assignment(Settings("m"), ""), REFERENCE, layout, spare_gib * GIB, longest)
     assert sum(count * layout.window_bytes(own) for own, count in tokens.items()) <= spare_gib * GIB
     assert (tokens[WHOLE] >= longest) == longest_fits
     pages = PageAllocator(0, Limits.page_slots).pages_for(tokens[window])
-    assert 1 <= pages / layout.most_pages(window, Limits.page_slots) <= engine.MAX_CHOICES
+    assert 1 <= pages / layout.most_pages(window, Limits.page_slots) <= sizing.MAX_CHOICES

@@ -36,6 +36,16 @@ class Limits:
     prefill_graphs = True
 
 
+class CardLimits(Limits):
+    page_slots = 64
+    chunk_tokens = rank_chunk_tokens = 8192
+    head_bytes = 1 << 30
+    # The scores by which sparse attention selects its keys.
+    selection_bytes = 128 << 20
+    largest_head_dim = 512
+    prefill_graphs = False
+
+
 class Backend(NamedTuple):
     device: Device
     ops: Operators

@@ -15,7 +15,9 @@ from common.engine.loading.implied import random_tensor, stored_formats
 from common.engine.loading.schemes import read_scheme
 from common.engine.loading.stored import StoredTensor
 from common.engine.loading.tensors import open_tensors
+from common.engine.loading.version import checksum
 from common.engine.models.base import Model
+from common.protocol.messages import VERSIONS, weight_version
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
 
@@ -67,12 +69,11 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
             tensors = open_tensors(checkpoint.files.weights)
             if model.config.tied and _has_own_head(model, tensors):  # as in transformers, the file wins
                 model = build_model(checkpoint, backend.ops, settings, shard, untie=True)
-            model.version = checkpoint.files.weight_version()
-            return _read_weights(model, tensors, backend.device.torch)
+            return _read_weights(model, tensors, backend.device.torch, shard)
     except torch.OutOfMemoryError:
         raise StartupError(
-            f"The weights of {checkpoint.name} do not fit this worker's share of {backend.device.torch}. Every worker "
-            "holds them whole: free some memory, or start fewer workers (--decode 0 is enough for scoring)."
+            f"The weights of {checkpoint.name} do not fit this worker's share of {backend.device.torch}. Free some "
+            "memory, or see `splitfill plan`: --shard-weights divides them, and --decode 0 is enough for scoring."
         ) from None
 
 
@@ -91,11 +92,21 @@ def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[li
     return taken, stored
 
 
-def _read_weights(model: Model, tensors: Mapping[str, StoredTensor], device: torch.device) -> Model:
+def _read_weights(model: Model, tensors: Mapping[str, StoredTensor], device: torch.device, shard: Shard) -> Model:
     taken, stored = check_tensors(model, tensors)
     model.allocate(device, stored)
-    for tensor in taken:
+    common = 0
+    for tensor in taken:  # each is summed just before it is loaded, so the disk reads it once
+        halves = model.pairing.halves(tensor.name, tensors)
+        source, *others = (source for source, _ in model.sources.match(tensor.name, tensor))
+        if not source.name.startswith(model.divided_paths):
+            common += checksum(halves, _ALONE)
+        elif others or source.share:
+            model.version_share += checksum(halves, shard)
+        elif source.write:
+            model.version_share += checksum(halves, _ALONE)
         model.load(tensor.name, tensor)
+    model.version, model.version_share = weight_version([common]), model.version_share % VERSIONS
     return model
 
 

@@ -50,6 +50,11 @@ class Pairing:
                     result[whole] = _join(whole, codes, result.pop(whole + suffixes.scales), self._scheme)
         return result
 
+    def halves(self, name: str, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
+        """Those of the tensors that `pair` gives this name."""
+        suffixes = {"", *(suffix for both in self._suffixes for suffix in both)}
+        return [tensors[name + suffix] for suffix in suffixes if name + suffix in tensors]
+
     def take(self, name: str, tensor: Tensor) -> Iterable[StoredTensor]:
         """For tensors that come one at a time. Gives what is complete with this one."""
         given, others = StoredTensor.of(name, tensor), list(self.other_halves(name, tensor.dtype))

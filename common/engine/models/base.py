@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cache.pages import Shard
-from common.cache.state import LayerState, RecurrentState
+from common.cache.state import LayerState, RecurrentState, StateLayout
 from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
@@ -50,11 +50,13 @@ class Model(Module):
     def __init__(self, ops: Operators, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # Names the weights that it holds.
-        self.version = ""
+        # Names the weights that every rank holds. The divided ones add a share from each rank.
+        self.version, self.version_share = "", 0
         self.pairing = Pairing(config.scheme)
         # Whether its steps need an exchange of rows, and into how many parts its dense MLPs are cut.
         self.sharded, self.dense_shards = False, 1
+        # How the names of divided tensors begin.
+        self.divided_paths: tuple[str, ...] = ()
         self.lm_head = None if config.tied else LmHead(ops, config.vocab_size, config.hidden_size)
 
     @staticmethod
@@ -67,16 +69,25 @@ class Model(Module):
 
         Beside experts, dense MLPs are a small part of a model. Left whole, they keep its bits at any number of ranks.
         """
-        experts = self.experts
-        dense = [] if experts else [module for module in self.modules() if isinstance(module, GatedMlp)]
-        if not (experts or dense):
+        if not self.divisible:
             raise StartupError(
                 "--shard-weights cannot divide GPT-2, or a model that runs on transformers' layers. Leave it out; "
                 "docs/large-models.md lists the families."
             )
-        for module in (*experts, *dense):
+        divided = self._feed_forward
+        for module in divided.values():
             module.keep_share(shard)
-        self.sharded, self.dense_shards, self.capturable = True, shard.ranks if dense else 1, False
+        self.sharded, self.dense_shards, self.capturable = True, 1 if self.experts else shard.ranks, False
+        self.divided_paths = tuple(f"{path}." for path in divided)
+
+    @property
+    def divisible(self) -> bool:
+        return bool(self._feed_forward)
+
+    @property
+    def _feed_forward(self) -> dict[str, RoutedExperts | GatedMlp]:
+        kind = RoutedExperts if self.experts else GatedMlp
+        return {path: module for path, module in self.named_modules() if isinstance(module, kind)}
 
     def allocate(self, device: torch.device, stored: Mapping[str, Format]) -> None:
         """Gives the parameters memory. `stored` has the format in which each source will come."""
@@ -138,6 +149,9 @@ class Model(Module):
     @property
     def recurrent_states(self) -> list[RecurrentState]:
         return self._declared("recurrent_state")
+
+    def layout(self, block_tokens: int) -> StateLayout:
+        return StateLayout(self.layer_states, block_tokens, self.recurrent_states)
 
     @property
     def widest_row(self) -> int:

@@ -101,7 +101,12 @@ def hub(tmp_path, monkeypatch):
 def read_all(name=NAME, **flags):
     checkpoint = Checkpoint(Settings(name, **flags))
     template = read_tokenizer(checkpoint.files).chat_template
-    return checkpoint.fingerprint(), checkpoint.generation_config, template, checkpoint.files.weight_version()
+    return (
+        checkpoint.fingerprint(),
+        checkpoint.generation_config,
+        template,
+        [path.read_bytes() for path in checkpoint.files.weights],
+    )
 
 
 @pytest.mark.parametrize(

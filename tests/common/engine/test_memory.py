@@ -14,7 +14,7 @@ from common.engine.backends.backend import reference_backend
 from common.engine.backends.cuda.sharing import card_share
 from common.engine.backends.device import Device
 from common.engine.models.llama import Llama
-from prefill_worker.engine import step_bytes, step_limits
+from prefill_worker.sizing import step_bytes, step_limits
 from splitfill import Settings
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment

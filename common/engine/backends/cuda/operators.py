@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.backends.backend import Backend, Limits, Operators
+from common.engine.backends.backend import Backend, CardLimits, Operators
 from common.engine.backends.cuda import attention, logits, sparse
 from common.engine.backends.cuda.delta_rule import TritonDeltaRule
 from common.engine.backends.cuda.experts import mix_experts, product
@@ -22,14 +22,6 @@ from common.engine.backends.reference.logits import LogitOps
 from common.engine.batch import FixedVisibility, Visibility
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-
-
-class CardLimits(Limits):
-    page_slots = 64
-    chunk_tokens = rank_chunk_tokens = 8192
-    head_bytes = 1 << 30
-    largest_head_dim = 512
-    prefill_graphs = False
 
 
 def triton_backend(device: Device, dtype: torch.dtype, chip: Chip, same_bits: bool) -> Backend:
@@ -80,7 +72,7 @@ class _Attention(Attention):
 
 
 class TritonAttention(AttentionOps):
-    selection_bytes = 128 << 20
+    selection_bytes = CardLimits.selection_bytes
 
     def __init__(self, device: Device, chip: Chip, same_bits: bool) -> None:
         super().__init__(device)

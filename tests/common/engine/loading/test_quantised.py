@@ -117,11 +117,12 @@ def test_a_rank_reads_only_its_share_and_in_pieces(tmp_path, monkeypatch, family
     pieces, read = [], tensors._read
     monkeypatch.setattr(tensors, "_read", lambda *place: (piece := read(*place), pieces.append(piece.numel()))[0])
     monkeypatch.setattr(stored, "_PIECE_WEIGHTS", 1 << 16)
+    monkeypatch.setattr(loader, "checksum", lambda *_: 0)  # test_version.py counts its reads
     for rank, share in enumerate([26 / 80, 27 / 80, 27 / 80] if family == "llama" else [1 / 5, 2 / 5, 2 / 5]):
         checkpoint = Checkpoint(settings := Settings(model, shard_weights=True))
         own = loader.build_model(checkpoint, REFERENCE.ops, settings, Shard(rank, 3))
         headers, before = tensors.open_tensors(checkpoint.files.weights), bytes_read()
-        loader._read_weights(own, headers, torch.device("cpu"))
+        loader._read_weights(own, headers, torch.device("cpu"), Shard(rank, 3))
         assert bytes_read() - before == pytest.approx(other_bytes + share * divided_bytes, rel=0.01)
         assert bytes_of(own) == pytest.approx(other_bytes + share * divided_bytes, rel=0.02)
     assert max(pieces) <= 1 << 17
