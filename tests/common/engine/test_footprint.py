@@ -10,8 +10,9 @@ import torch
 
 from common.checkpoint import Checkpoint
 from common.engine.footprint import Footprint, card_problem, host_problem
+from common.engine.planning import Planner
+from prefill_worker.sizing import planned_tokens
 from splitfill import Settings
-from splitfill._cli.plan import make_plan
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
 from tests.support import published
@@ -46,7 +47,7 @@ def test_a_card_that_is_too_small_gets_flags_that_fit(llama, flags, room_gb, sha
 @pytest.mark.parametrize(
     ("flags", "room_gb", "advice"),
     [
-        ({"cp": 4}, 500, "take 705.5 GB in this machine's 5 .* With `--shard-weights` they would take 367.3 GB"),
+        ({"cp": 4}, 500, "take 705.6 GB in this machine's 5 .* With `--shard-weights` they would take 367.3 GB"),
         ({"prefill": 3}, 400, "With `--prefill 1 --cp 1 --decode 1 --decode-ranks 1` they would take 282.2 GB"),
         ({}, 200, "--decode 0`, which only scores, they would take 141.1 GB"),
         ({}, 100, "--cp 2 --decode-ranks 2` they would fit 4 such machines"),
@@ -80,9 +81,6 @@ def test_each_of_four_ranks_peaks_at_what_plan_says(tiny, tmp_path):
     finally:
         for file in tmp_path.glob("*.safetensors"):
             file.unlink()
-    # A card on which a rank's steps leave room for a quarter of the experts, but not for all.
-    planned = make_plan(Settings(model, chunk_tokens=64), 4, 3300 * 10**6, generates=False)["workers"]["prefill"]
-    assert sum(planned["weights_bytes"]) == pytest.approx(1.02 * GB, rel=0.02)
-    above_idle = [peak - base for peak, base in zip(peaks, idle, strict=True)]
-    print(above_idle, planned)
-    assert above_idle == pytest.approx(planned["weights_bytes"], rel=0.15)
+    planned = Planner(Assignment(Settings(model), ""), planned_tokens).weights(4, sharded=True)
+    assert sum(planned) == pytest.approx(1.02 * GB, rel=0.02)
+    assert [peak - base for peak, base in zip(peaks, idle, strict=True)] == pytest.approx(planned, rel=0.15)

@@ -70,7 +70,7 @@ def test_a_longer_sequence_takes_more_cards_or_is_refused(config):
     found = plan(config("llama-3.1-70b"), 8, 141, max_model_len=131072)
     assert found["longest_tokens"] == 131072 and found["command"][-2:] == ["--max-model-len", "131072"]
     with pytest.raises(StartupError, match=r"leaves KV for [\d,]+ tokens, not 131,072.*lower --max-model-len"):
-        plan(config("llama-3.1-70b"), 4, 80, max_model_len=131072)
+        plan(config("llama-3.1-70b"), 3, 80, max_model_len=131072)
     with pytest.raises(StartupError, match="use larger cards"):
         plan(config("llama-3.1-70b"), 64, 24)
 
@@ -119,7 +119,7 @@ def run(*arguments):
 
 def test_the_command_prints_flags_that_serve_takes(config, monkeypatch):
     shown = run(config("llama-3.1-70b"), "--decode", "0", "--no-prefix-cache").stdout
-    assert "65.8 GB, 2 × 66.0 GB" in shown
+    assert "65.6 GB, 2 × 66.1 GB" in shown  # 74, 75 and 75 of an MLP's 224 blocks
     given = []
     monkeypatch.setattr(cli, "LocalCluster", lambda settings: (given.append(settings), sys.exit()))
     CliRunner().invoke(cli.app, shlex.split(shown.splitlines()[-1])[1:])

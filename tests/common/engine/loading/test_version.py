@@ -35,7 +35,8 @@ def test_it_does_not_depend_on_the_shards_and_covers_every_kind_of_tensor(
     model = shutil.copytree(twins(family, format).quantised if format else tiny(family), tmp_path / "model")
     (first,) = {version_of(model, ranks) for ranks in (1, 2, 3, 7)}
     saved, versions = {name: own.clone() for name, own in load_file(model / "model.safetensors").items()}, [first]
-    kinds = {".".join(name.split(".")[-2:]): name for name in sorted(saved) if ".mlp." in name or "experts" in name}
+    names = [name for name in sorted(saved) if (".mlp." in name or "experts" in name) and "vision" not in name]
+    kinds = {".".join(name.split(".")[-2:]): name for name in names}
     for name in [*kinds.values(), next(name for name in saved if "embed_tokens" in name)]:
         saved[name].view(-1)[-1:].view(torch.uint8)[0] ^= 2
         save_file(saved, model / "model.safetensors")
