@@ -25,7 +25,8 @@ class DiffusionDecoding:
         self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
     ) -> Callable[[], Results]:
         # As many choices as make a chunk go through the model at once. That bounds the activations.
-        size, outcomes = max(1, self._engine.backend.limits.chunk_tokens // self._schedule.canvas_length), []
+        size = max(1, self._engine.backend.limits.chunk_tokens // self._schedule.canvas_length)
+        outcomes: list[tuple[Callable[[], Fragment | Event | None], int]] = []
         peers = peers if self._engine.model.sharded else None
         for at in range(0, max(batch_sizes) if peers else len(own), size):
             batch = own[at : at + size]

@@ -79,7 +79,8 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
 
 def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
     """Reads no values. Gives the tensors that the model takes, and the formats for `Model.allocate`."""
-    taken, stored = [], {}
+    taken: list[StoredTensor] = []
+    stored: dict[str, Format] = {}
     for name, tensor in model.pairing.pair(tensors).items():
         other = next(model.pairing.other_halves(name, tensor.format), None)
         if other and model.sources.matters(name):
