@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers.modeling_utils import load_state_dict
 
 from common.checkpoint.config import read_config
 from common.checkpoint.files import Files, read_text
@@ -58,15 +60,54 @@ def _config(settings: Settings) -> Any:
     return read_config(settings.model, Files(settings.model, settings.revision).json("config.json") or {})[0]
 
 
+def _scaled(codes: Tensor, scales: Tensor, blocks: list[list[int]]) -> Tensor:
+    """`blocks` are the config's. Where none of them gives the scales' shape, a scale is a row's or the matrix's."""
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    scales = scales.reshape(scales.shape + (1,) * (codes.ndim - scales.ndim))
+    rows, columns = codes.shape[-2:]
+    for height, width in blocks:
+        if scales.shape[-2:] == (-(-rows // height), -(-columns // width)):
+            return codes.float() * scales[..., torch.arange(rows) // height, :][..., torch.arange(columns) // width]
+    return codes.float() * scales
+
+
+def _multiplied_out(paths: Iterable[Path], quantization: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Without the engine's code, which is on trial.
+
+    transformers' own way fails on a last block that is cut short, or stretches the others, and it rounds the weights
+    of compressed-tensors to the type of their scales.
+    """
+    groups = quantization.get("config_groups") or {}
+    stated = [quantization, *(group.get("weights") or {} for group in groups.values())]
+    blocks = [own[key] for own in stated for key in ("weight_block_size", "block_structure") if own.get(key)]
+    blocks += [[1, own["group_size"]] for own in stated if (own.get("group_size") or 0) > 0]
+    suffix = "_scale_inv" if quantization["quant_method"] == "fp8" else "_scale"
+    tensors = {name: tensor for path in paths for name, tensor in load_state_dict(path).items()}
+    for name in [name for name in tensors if name.removesuffix("_packed") + suffix in tensors]:
+        codes, whole = tensors.pop(name), name.removesuffix("_packed")
+        if name != whole:  # eight in a word, each plus 8
+            codes = (codes[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15).flatten(-2) - 8
+            tensors.pop(whole + "_shape", None)
+        tensors[whole] = _scaled(codes, tensors.pop(whole + suffix), blocks).to(dtype)
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(".input_scale")}
+
+
 def _load(settings: Settings, dtype: torch.dtype) -> Any:
+    """Dequantised, as we serve it. Otherwise transformers would quantise activations too, or fetch kernels."""
     config = _config(settings)
-    given: dict[str, Any] = {"config": config, "revision": settings.revision, "trust_remote_code": False}
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    stated = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind: Any = (causal if type(config) in causal else transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     # Its fused attention leaves out soft caps, and its fused experts take no float64.
-    return auto.from_pretrained(
-        settings.model, dtype=dtype, attn_implementation="eager", experts_implementation="eager", **given
-    )
+    given = {"config": config, "dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+    if quantization := next(filter(None, stated), None):
+        if quantization["quant_method"] != "mxfp4":
+            weights = _multiplied_out(Files(settings.model, settings.revision).weights, quantization, dtype)
+            return kind.from_pretrained(None, state_dict=weights, **given)
+        config.quantization_config = quantization | {"dequantize": True}
+    return kind.from_pretrained(settings.model, revision=settings.revision, trust_remote_code=False, **given)
 
 
 @torch.no_grad()

@@ -35,6 +35,11 @@ def test_rounding_between_groups_of_different_sizes_is_no_fault(splitfill, tiny)
     assert re.search("Same bits note .* sharded dense layers", table), table
 
 
+def test_it_passes_on_a_quantised_checkpoint(splitfill, twins):
+    flags = "--device", "cpu", "--tokens", 40, "--decode", 0
+    assert re.search("Prompt scores +ok", splitfill("verify", twins("deepseek", "fp8").quantised, *flags).stdout)
+
+
 def test_it_fails_on_a_real_difference(splitfill, tmp_path, monkeypatch):
     """The cluster has a model whose norms have another epsilon than the one that transformers is given."""
     model, ask = any_tiny.write(tmp_path, "llama"), verify._ask_transformers
