@@ -1,6 +1,6 @@
 """A step of one Llama on the CPU, with its layers' weights in each format, in alternating turns.
 
-python -m benchmarks.quantised [--rows 1 16 512] [--threads 1]
+python -m benchmarks.quantised [--rows 1 16] [--threads 1]
 """
 
 import argparse
@@ -66,7 +66,7 @@ def step_ms(engine: Engine, rows: int) -> float:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 512])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 6, 16, 128])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--turns", type=int, default=7)
     arguments = parser.parse_args()
