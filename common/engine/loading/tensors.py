@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's files."""
 
+import io
 import itertools
 import json
 import math
@@ -48,7 +49,7 @@ def _open_safetensors(path: Path) -> Iterator[StoredTensor]:
 
 def _read(path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:
     """`tensor[index]` and no other byte, with one read for each run that is contiguous in the file."""
-    picked = [range(size)[part] for size, part in itertools.zip_longest(shape, index, fillvalue=slice(None))]
+    picked = [range(size)[index[dim] if dim < len(index) else slice(None)] for dim, size in enumerate(shape)]
     values = torch.empty([len(run) for run in picked if isinstance(run, range)], dtype=dtype)
     runs = [run if isinstance(run, range) else range(run, run + 1) for run in picked]
     last_cut = max((dim for dim, run in enumerate(runs) if len(run) < shape[dim]), default=0)
@@ -56,10 +57,10 @@ def _read(path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, in
     firsts = list(itertools.product(*runs[:last_cut], *(run[:1] for run in runs[last_cut : last_cut + 1])))
     targets = values.view(-1).view(torch.uint8).numpy().reshape(len(firsts), -1) if values.numel() else ()
     try:
-        with path.open("rb", buffering=_LENGTH_BYTES) as file:  # unbuffered, a read would stop at 2 GiB
+        with io.BufferedReader(io.FileIO(path), _LENGTH_BYTES) as file:  # unbuffered, a read would stop at 2 GiB
             for first, target in zip(firsts, targets, strict=False):
                 file.seek(start + sum(map(operator.mul, first, strides)))
-                if file.readinto(target) < len(target):
+                if file.readinto(target.data) < len(target):
                     raise StartupError(f"{path} was cut short while it was being loaded. Start again.")
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
