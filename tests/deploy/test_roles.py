@@ -219,6 +219,31 @@ def test_a_decode_group_of_two_commands_restarts_whole_and_drains(tiny):
         assert first.wait(60) == 0 and not any(map(alive, after[:2]))
 
 
+@pytest.mark.deploy
+def test_two_hosts_of_local_ranks_replace_a_frozen_rank_in_mid_stream(tiny):
+    """Each command watches only its own ranks, so the first learns of the loss through the group."""
+    with Services() as services, ExitStack() as stack:
+        settings, prefill = services.settings(tiny("qwen3-moe")), services.address()
+        port = neighbouring_ports(services, 4)
+        flags = f"--decode-ranks=4 --local-ranks=2 --shard-weights --cluster-port={port} --device=cpu --kv-tokens=2048"
+        command = [*COMMAND, "decode", settings.model, *flags.split()]
+        first, second = (stack.enter_context(running([*command, f"--rank={rank}"], {})) for rank in (0, 2))
+        services.prefill(settings, prefill)
+        services.wait_until_ready(services.router(settings, [prefill], [f"127.0.0.1:{port}"]))
+        cluster, request = services.handle(settings), SeededRequest(1, max_tokens=200)
+
+        def ranks():
+            return [psutil.Process(pid) for pid in cluster.workers("decode")[0]["pids"]]
+
+        alone, before, stream = request.run(cluster.client), ranks(), request.stream(cluster.client)
+        updates = [next(stream)]
+        before[3].suspend()
+        assert cluster.status()["requests"] == 1
+        assert_same(joined([*updates, *stream]), alone)
+        assert not any(map(alive, before))
+        assert [each.ppid() for each in ranks()] == [first.pid] * 2 + [second.pid] * 2
+
+
 def test_local_decode_ranks_take_same_bits_without_knowing_the_size_of_prefill(tiny):
     with Services() as services:
         port, probe = neighbouring_ports(services, 2), services.port()
