@@ -22,27 +22,29 @@ from splitfill.settings import MOST_RANKS, Assignment, Settings
 
 # Advice leaves a tenth of the memory for steps and KV.
 _WEIGHTS_PERCENT = 90
+_META = Device("meta")
 _PLAN = "`splitfill plan MODEL --cards N --card-memory 141GB` finds a layout."
 
 
 class Footprint:
     """Builds the real modules on `meta`."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype, on_card: bool = True) -> None:
+        """The CPU keeps matrices in the file's type, so there they count 16 bits, which is the least."""
         self._checkpoint, self._settings = checkpoint, replace(settings, shard_weights=True)
-        self._backend = reference_backend(Device("meta"), dtype)
+        self._ops = reference_backend(_META, dtype if on_card else torch.bfloat16).ops._replace(dtype=dtype)
         self._formats: dict[str, Format] = {}
         self._bytes: dict[tuple[torch.Size, ...], int] = {}
         self.most_bytes = cache(self._most_bytes)
 
     def model(self, shard: Shard) -> Model:
-        return build_model(self._checkpoint, self._backend.ops, self._settings, shard)
+        return build_model(self._checkpoint, self._ops, self._settings, shard)
 
     def rank_bytes(self, shard: Shard) -> int:
         model = self.model(shard)
         if (shapes := tuple(own.shape for own in model.parameters())) not in self._bytes:
             self._formats = self._formats or stored_formats(model, self._checkpoint)
-            model.allocate(self._backend.device.torch, self._formats)
+            model.allocate(_META.torch, self._formats)
             self._bytes[shapes] = sum(own.nbytes for own in model.parameters())
         return self._bytes[shapes]
 
@@ -60,9 +62,9 @@ class Footprint:
 
 
 def check_weights_fit(assignment: Assignment, role: str, checkpoint: Checkpoint, backend: Backend) -> None:
-    """Before any is downloaded. The CPU keeps a file's type, so there it counts 16 bits, which is the least."""
+    """Before any is downloaded."""
     settings, on_card = assignment.settings, backend.device.is_card
-    footprint = Footprint(checkpoint, settings, backend.ops.dtype if on_card else torch.bfloat16)
+    footprint = Footprint(checkpoint, settings, backend.ops.dtype, on_card)
     room = backend.device.spare_bytes() if on_card else psutil.virtual_memory().total
     unquantised = 4 * sum(math.prod(own.shape) for own in footprint.model(Shard()).parameters())
     if unquantised * assignment.local_count <= room:  # which spares most starts the exact count

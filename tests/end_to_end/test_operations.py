@@ -38,7 +38,7 @@ ENDLESS = Sampling(max_tokens=800, ignore_eos=True)
 def gate(monkeypatch):
     """While it is clear, every step waits before its first layer."""
     is_open, forward = threading.Event(), Engine.forward
-    monkeypatch.setattr(Engine, "forward", lambda *arguments: (is_open.wait(60), forward(*arguments))[1])
+    monkeypatch.setattr(Engine, "forward", lambda *given, **named: (is_open.wait(60), forward(*given, **named))[1])
     yield is_open
     is_open.set()
 

@@ -209,7 +209,7 @@ def test_a_role_that_is_started_by_hand_keeps_its_commit(hub, tiny, monkeypatch)
     """A rank that loses its group runs this command line again."""
     commit, commands = hub.push(tiny("llama")), []
     monkeypatch.setattr(os, "execve", lambda _, command, __: commands.append(command))
-    role.become("prefill", Settings(NAME), RoleSettings())
+    role.run("prefill", Settings(NAME), RoleSettings())
     assert json.loads(commands[0][-1])["settings"]["revision"] == commit
 
 
