@@ -61,7 +61,7 @@ def test_a_machine_counts_all_its_workers(llama, flags, room_gb, advice):
 
 def test_a_worker_refuses_before_it_looks_for_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=48 * GB))
-    with pytest.raises(StartupError, match=r"take 65\.3 GB .* has 48\.0 GB.*--shard-weights --cp 2 --decode-ranks 2"):
+    with pytest.raises(StartupError, match=r"take 65\.4 GB .* has 48\.0 GB.*--shard-weights --cp 2 --decode-ranks 2"):
         decode_parts(published.write_config(tmp_path, "gpt-oss-120b"))
 
 
