@@ -16,7 +16,7 @@ _NEIGHBOURS = 8
 
 
 def _by_tokens(prompt: Prompt) -> tuple[str, bytes, Lease]:
-    return prompt.job.cache_salt, prompt.key, prompt.job.lease
+    return prompt.job.namespace, prompt.key, prompt.job.lease
 
 
 class PrefillScheduler:
@@ -134,7 +134,7 @@ class PrefillScheduler:
         stop = computed if computed == prompt.job.rows else computed // size * size
         for index in range(prompt.published // size, self._pages.pages_for(stop)):
             key = prompt.key[index * size * TOKEN_BYTES : (index + 1) * size * TOKEN_BYTES]
-            kept = self._cache.publish(prompt.job.cache_salt, pages[index - 1] if index else None, key, pages[index])
+            kept = self._cache.publish(prompt.job.namespace, pages[index - 1] if index else None, key, pages[index])
             if kept != pages[index]:  # another prompt was first with the same tokens
                 self._in_flight.release_later([pages[index]])
                 pages[index] = self._cache.hold([kept])[0]
@@ -150,7 +150,7 @@ class PrefillScheduler:
             if self._snapshots and self._congested(prompt.job):  # it would hold one of the few states, and not run
                 waiting.append(prompt)
                 continue
-            match = self._cache.match(prompt.job.cache_salt, prompt.key)
+            match = self._cache.match(prompt.job.namespace, prompt.key)
             usable = self._usable(prompt, match)
             prompt.follows = self._computing_prefix(prompt, usable)
             if prompt.follows or not self._start(prompt, usable, match.tokens, plan):
@@ -163,14 +163,14 @@ class PrefillScheduler:
     def _usable(self, prompt: Prompt, match: Match) -> Match:
         if not self._snapshots or (tokens := self._snapshots.resumable(prompt, match.tokens)) == match.tokens:
             return match
-        return self._cache.match(prompt.job.cache_salt, prompt.key[: tokens * TOKEN_BYTES])
+        return self._cache.match(prompt.job.namespace, prompt.key[: tokens * TOKEN_BYTES])
 
     def _computing_prefix(self, prompt: Prompt, match: Match) -> tuple[Prompt, int] | None:
         """A running prompt that is about to compute what this one needs."""
         at, snapshots = bisect.bisect_left(self._by_prefix, _by_tokens(prompt), key=_by_tokens), self._snapshots
         reach, worth = _NEIGHBOURS if snapshots else 1, match.tokens + WORTH_WAITING
         for other in self._by_prefix[max(0, at - reach) : at + reach]:
-            if other.publishes and other.job.cache_salt == prompt.job.cache_salt:
+            if other.publishes and other.job.namespace == prompt.job.namespace:
                 shared = common_tokens(prompt.key, other.key)
                 if snapshots and worth <= shared <= max(other.planned, other.cached):  # too late to stop there
                     shared = snapshots.resumable(prompt, shared)

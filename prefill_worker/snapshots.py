@@ -25,7 +25,7 @@ class _Prefix(NamedTuple):
 
 
 def _prefix(prompt: Prompt, tokens: int | None = None) -> _Prefix:
-    return _Prefix(prompt.job.cache_salt, prompt.key if tokens is None else prompt.key[: tokens * TOKEN_BYTES])
+    return _Prefix(prompt.job.namespace, prompt.key if tokens is None else prompt.key[: tokens * TOKEN_BYTES])
 
 
 class Snapshots:

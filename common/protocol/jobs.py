@@ -77,12 +77,20 @@ class Job:
     arrival_s: float = 0.0
     destination: str = ""
     ships_kv: bool = False
-    # Only jobs with the same salt share a cached prefix.
     cache_salt: str = ""
     # The router's stream that brought the job. Set by the worker.
     owner: int = 0
     # Where KV goes in place of `destination`, if a decode rank above 0 owns the request.
     kv_intake: str = ""
+    # The digest of the update whose weights it is for. Empty for the checkpoint's own.
+    weights: str = ""
+    # A LoRA adapter: its name in a request, and its digest once the router has placed the job.
+    adapter: str = ""
+
+    @property
+    def namespace(self) -> str:
+        """Only jobs with the same one share cached pages."""
+        return f"{self.weights}/{self.adapter}/{self.cache_salt}"
 
     @property
     def kv_destination(self) -> str:
@@ -97,7 +105,7 @@ class Job:
         """The most that it takes on the wire, with all its tables, shared or not."""
         arrays = self.tokens.nbytes + self.prompt_scoring.named_ids.nbytes + self.output_scoring.named_ids.nbytes
         ids = len(self.choices) + len(self.sampling.stop_ids) + len(self.sampling.logit_bias)
-        text = len(self.lease.request) + len(self.destination) + len(self.kv_intake) + len(self.cache_salt.encode())
+        text = len(self.lease.request) + len(self.destination) + len(self.kv_intake) + len(self.namespace.encode())
         return 256 + arrays + 5 * ids + 8 * len(self.sampling.logit_bias) + text
 
     @property

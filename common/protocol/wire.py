@@ -24,7 +24,7 @@ from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
@@ -111,6 +111,8 @@ def write_job(job: Job) -> pb.Job:
         ships_kv=job.ships_kv,
         kv_intake=job.kv_intake,
         cache_salt=job.cache_salt,
+        weights=job.weights,
+        adapter=job.adapter,
     )
 
 
@@ -128,6 +130,8 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
         ships_kv=message.ships_kv,
         kv_intake=message.kv_intake,
         cache_salt=message.cache_salt,
+        weights=message.weights,
+        adapter=message.adapter,
         owner=owner,
     )
 

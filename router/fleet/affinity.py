@@ -12,7 +12,7 @@ def prefix_hashes(job: Job) -> list[int]:
     """One for each whole block, standing for all tokens up to its end."""
     data, size = job.tokens.tobytes(), BLOCK_TOKENS * job.tokens.itemsize
     blocks = (data[start : start + size] for start in range(0, len(data) - size + 1, size))
-    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(job.cache_salt)))[1:]
+    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(job.namespace)))[1:]
 
 
 class SentPrefixes:

@@ -213,6 +213,8 @@ class Job(_message.Message):
     SHIPS_KV_FIELD_NUMBER: _builtins.int
     KV_INTAKE_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     TABLE_KEYS_FIELD_NUMBER: _builtins.int
     DROPPED_TABLES_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
@@ -225,6 +227,9 @@ class Job(_message.Message):
     kv_intake: _builtins.str
     """Where KV goes instead, if a decode rank above 0 owns the request."""
     cache_salt: _builtins.str
+    weights: _builtins.str
+    """The digests of its weights and its adapter. Empty for the checkpoint's weights, and for no adapter."""
+    adapter: _builtins.str
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -258,12 +263,14 @@ class Job(_message.Message):
         ships_kv: _builtins.bool = ...,
         kv_intake: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
+        weights: _builtins.str = ...,
+        adapter: _builtins.str = ...,
         table_keys: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         dropped_tables: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "output_scoring", b"output_scoring", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "kv_intake", b"kv_intake", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "kv_intake", b"kv_intake", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
