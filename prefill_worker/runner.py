@@ -105,7 +105,10 @@ class PrefillRunner:
         """Hidden states, and a way to learn which jobs have any that are not finite, scored or not."""
         engine, device = self._engine, self._engine.device
         sequences = [
-            SequenceRows(self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state) for chunk in chunks
+            SequenceRows(
+                self._own(chunk), chunk.stop, chunk.pages, chunk.start, state=chunk.state, adapter=chunk.job.adapter
+            )
+            for chunk in chunks
         ]
         if chunks:
             exchange = engine.exchange(self._peers, _rows_by_rank(chunks, self._shard.ranks))

@@ -12,6 +12,8 @@ from common.cache.pages import StatePages
 from common.engine.backends.device import Device
 
 Indexes: TypeAlias = NDArray[np.int64]
+# The rows of a step that each LoRA adapter applies to, by its digest.
+AdapterRows: TypeAlias = Mapping[str, slice | Tensor]
 
 
 class SequenceRows(NamedTuple):
@@ -27,6 +29,8 @@ class SequenceRows(NamedTuple):
     # By window, for layers that have pages of their own.
     window_pages: Mapping[int, Sequence[int]] | None = None
     state: StatePages = StatePages()
+    # The digest of its LoRA adapter, if it has one.
+    adapter: str = ""
 
     def pages_for(self, window: int) -> Sequence[int]:
         return self.window_pages[window] if self.window_pages else self.pages
@@ -78,6 +82,20 @@ def flatten(ranges: Sequence[range]) -> Indexes:
     if all(len(values) == 1 for values in ranges):
         return np.array([values.start for values in ranges], np.int64)
     return np.concatenate([np.arange(values.start, values.stop, values.step) for values in ranges])
+
+
+def row_adapters(sequences: Sequence[SequenceRows]) -> NDArray[np.str_]:
+    adapters = np.array([each.adapter for each in sequences], np.str_)
+    return adapters.repeat([len(each.local_positions) for each in sequences]) if sequences else adapters
+
+
+def rows_by_adapter(adapters: NDArray[np.str_], device: Device) -> AdapterRows:
+    """From each row's adapter. Neighbours become a slice, which needs no copy."""
+    found = {digest: np.flatnonzero(adapters == digest) for digest in set(adapters.tolist()) if digest}
+    return {
+        digest: slice(int(rows[0]), int(rows[-1]) + 1) if rows[-1] - rows[0] < len(rows) else device.to_device(rows)
+        for digest, rows in found.items()
+    }
 
 
 def causal(sequences: Sequence[SequenceRows], page_tokens: int, window: int) -> Visibility:

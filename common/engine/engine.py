@@ -1,14 +1,17 @@
 """A model with its pool and head. Prefill and decode each put one together in their own way."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
+from common.engine.adapters import attach_adapter, detach_adapter
 from common.engine.backends.backend import Backend
-from common.engine.batch import SequenceRows, causal
+from common.engine.batch import SequenceRows, causal, row_adapters
 from common.engine.graphs import Graphs
+from common.engine.loading.stored import StoredTensor
 from common.engine.models.base import Model
 from common.engine.pool import KvPool
 from common.engine.sampling.head import Head
@@ -27,6 +30,7 @@ class Engine:
         self.backend, self.device, self.model, self.pool = backend, backend.device, model, pool
         # Grows with every layer and head tile that runs.
         self.progress = 0
+        self._adapters: set[str] = set()
         has_graphs = graph_tokens and backend.device.graph_rows and model.capturable
         self._graphs = Graphs(model, pool, backend, graph_tokens, self.advance) if has_graphs else None
         self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head, model.head_bias)
@@ -42,9 +46,24 @@ class Engine:
 
         A rank without rows runs the model too, since the others wait for it in every collective.
         """
-        if self._graphs and self._graphs.takes(len(tokens)):
+        adapters = {each.adapter for each in sequences if each.adapter}
+        if missing := adapters - self._adapters:  # the layers would give the base model's scores
+            raise LookupError(f"A step needs the adapter {missing.pop()}, which is not loaded.")
+        if self._graphs and self._graphs.takes(len(tokens)) and not adapters:
             return self._graphs.forward(sequences, tokens)
+        if exchange and self._adapters and self.model.dense_shards > 1:
+            exchange.share_adapters(row_adapters(sequences), self._adapters)
         return self.model(tokens, self.step(sequences, peers, exchange=exchange))
+
+    def load_adapter(self, digest: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+        """Between steps, and between the same two on all ranks of a group. Nothing stays mapped to the file."""
+        attach_adapter(self.model, digest, config, tensors)
+        self._adapters.add(digest)
+
+    def unload_adapter(self, digest: str) -> None:
+        """Like `load_adapter`. No later step may name it."""
+        detach_adapter(self.model, digest)
+        self._adapters.discard(digest)
 
     def step(
         self,

@@ -31,7 +31,9 @@ class PlainDecoding:
         tokens, sequences, readouts = self._input_tokens(own), [], []
         for row, (job, choice, positions, log, pages, *_) in enumerate(own):
             state = StatePages(*pages.get(RECURRENT, ()), *pages.get(RECURRENT, ()))  # in place
-            sequences.append(SequenceRows(positions, positions.stop, (), window_pages=pages, state=state))
+            sequences.append(
+                SequenceRows(positions, positions.stop, (), window_pages=pages, state=state, adapter=job.adapter)
+            )
             predicted = range(positions.stop, positions.stop + 1)
             readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
         hidden = engine.forward(sequences, tokens, exchange=engine.exchange(peers, batch_sizes))

@@ -1,6 +1,7 @@
 """The right answers: one plain float32 forward pass in transformers."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +14,12 @@ TOLERANCE = 1e-3
 
 @cache
 def reference_model(model):
+    """`model` is a checkpoint, or the folder of an adapter, which PEFT puts on the checkpoint that it names."""
+    if Path(model, "adapter_config.json").exists():
+        import peft  # late, since it takes seconds
+
+        base = reference_model.__wrapped__(peft.PeftConfig.from_pretrained(model).base_model_name_or_path)
+        return peft.PeftModel.from_pretrained(base, model).eval()
     kind = transformers.AutoConfig.from_pretrained(model).model_type
     if kind == "diffusion_gemma":
         return transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(model, dtype=torch.float32).eval()

@@ -14,7 +14,7 @@ from common.checkpoint.config import max_model_len
 from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
-from common.engine.hosted import probe
+from common.engine.hosted import adapters, probe
 from common.engine.hosted.attention import MaskRule, StepAttention, Survey
 from common.engine.hosted.bits import OurActivations
 from common.engine.hosted.decoder import Decoder, build
@@ -50,10 +50,9 @@ class Hosted(Model):
             self._decoder = decoder = Decoder(build(config.hf, ops.dtype, config.tied))
         self._held = hold_weights(ops, decoder.model)
         self.held = nn.ModuleList(self._held)
+        self._matrices = [each for each in self._held if isinstance(each, HeldMatrix)]
         self.embedding_name = next(
-            each
-            for each in self._held
-            if isinstance(each, HeldMatrix) and any(place.module is decoder.head for place in each.places)
+            each for each in self._matrices if any(place.module is decoder.head for place in each.places)
         ).name
         self.config = replace(config, hidden_size=decoder.head.in_features)
         self._states: list[LayerState] = []
@@ -84,7 +83,10 @@ class Hosted(Model):
         decoder, longest, device = self._decoder, self.config.max_model_len, backend.device.torch
         positions, survey = torch.tensor([longest // 2, longest - 1], device=device), Survey(self._ops, longest)
         fuse(decoder.model, self._ops.rowwise, device)
-        with (activations := OurActivations(self._ops.rowwise)):
+        with (
+            (activations := OurActivations(self._ops.rowwise)),
+            adapters.finding_adaptable(self._matrices, len(positions)),
+        ):
             decoder.rows(torch.zeros_like(positions), positions, survey)
         self._replaces = activations.needed and not backend.device.is_card
         if not survey.states:
@@ -105,7 +107,8 @@ class Hosted(Model):
             for layer in range(len(self._states)):
                 step.context(layer)
             return tokens.new_empty(0, self.config.hidden_size, dtype=self._ops.dtype)
-        with OurActivations(self._ops.rowwise) if self._replaces else nullcontext():
+        activations = OurActivations(self._ops.rowwise) if self._replaces else nullcontext()
+        with activations, adapters.applying(self._matrices, step.adapters):
             hidden = self._decoder.rows(tokens, step.positions, StepAttention(step))
         return (hidden if self._logit_scale == 1 else hidden * self._logit_scale).to(self._ops.dtype).contiguous()
 

@@ -13,9 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from common.engine.backends.backend import Operators
 from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import GemmOps, Matrix
+from common.engine.batch import AdapterRows
 from common.engine.hosted.errors import UnsupportedError
 from common.engine.layers.base import Loadable, Source, parameter
 from common.engine.layers.linear import MatrixModule
+from common.engine.layers.lora import add_low_rank
 from common.engine.loading.sources import unwrapped
 
 # The tensors of an experts module that hold a matrix for each expert, and how many products each fuses.
@@ -120,6 +122,14 @@ class HeldMatrix(MatrixModule):
         stand_in.gemm, stand_in.matrix = self._ops.gemm, self.matrix
         for place in self.places:
             place.put(stand_in)
+
+    def add_adapters(self, out: Tensor, x: Tensor, rows: AdapterRows) -> None:
+        """To `out`, which its module made of `x`. Both may have more dimensions after the rows."""
+
+        def product(x: Tensor, matrix: Matrix) -> Tensor:
+            return self._gemm.linear(x.reshape(-1, matrix.inputs), matrix).view(*x.shape[:-1], -1)
+
+        add_low_rank(out, x, self.adapters, rows, product)
 
 
 class HeldTensor(Loadable):

@@ -64,12 +64,13 @@ class Attention(Loadable):
             self.k_norm = RMSNorm(ops, config.head_dim, config.norm_eps, config.norm_offset)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        return self.o_proj(self.mix(x, step))
+        return self.o_proj(self.mix(x, step), step.adapters)
 
     def mix(self, x: Tensor, step: Step) -> Tensor:
         """All heads' outputs, side by side."""
         stored, slots = step.stored(self._layer)
-        queries = self._rowwise.rotate_and_store(self.qkv_proj(x), self._norms(), self.rope(step), stored["kv"], slots)
+        qkv = self.qkv_proj(x, step.adapters)
+        queries = self._rowwise.rotate_and_store(qkv, self._norms(), self.rope(step), stored["kv"], slots)
         return step.attend(self._layer, queries, self._config.scale, self._config.soft_cap, self.sinks)
 
     def _norms(self) -> HeadNorms | None:
@@ -94,6 +95,6 @@ class SharedKvAttention(Loadable):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         config = self._config
-        queries = self.q_norm(self.q_proj(x).view(-1, config.head_dim)).view(len(x), config.heads, config.head_dim)
-        queries = rotate(queries, self.rope(step)[:, None])
-        return self.o_proj(step.attend(self._source, queries, config.scale, config.soft_cap))
+        queries = self.q_norm(self.q_proj(x, step.adapters).view(-1, config.head_dim))
+        queries = rotate(queries.view(len(x), config.heads, config.head_dim), self.rope(step)[:, None])
+        return self.o_proj(step.attend(self._source, queries, config.scale, config.soft_cap), step.adapters)

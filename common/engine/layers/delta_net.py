@@ -11,9 +11,9 @@ from common.cache.state import RecurrentState
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.delta_rule import DeltaShape, DeltaWeights, Segments
 from common.engine.layers.base import Loadable, Source, parameter
-from common.engine.layers.linear import Linear
+from common.engine.layers.linear import Linear, Rows
 from common.engine.layers.norm import RMSNorm
-from common.engine.layers.regrouped import RegroupedLinear, Rows, by_head
+from common.engine.layers.regrouped import RegroupedLinear, by_head
 from common.engine.loading.stored import StoredTensor
 from common.engine.step import Step
 
@@ -45,12 +45,13 @@ class GatedDeltaNet(Loadable):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         rowwise, heads, shape = self._ops.rowwise, self._config.key_heads, self._config.shape
-        inputs = self.in_proj(x).view(len(x), heads, self.in_proj.outputs // heads)
+        inputs = self.in_proj(x, step.adapters).view(len(x), heads, self.in_proj.outputs // heads)
         read = step.recur(self._layer, inputs, self._rule, shape.group * shape.value_dim)
         if not len(x):
             return x
         normed = self.norm(read.view(-1, shape.value_dim)).view(read.shape)
-        return self.out_proj(rowwise.multiply(normed, rowwise.activate(self.gate_proj(x), "silu")))
+        gates = rowwise.activate(self.gate_proj(x, step.adapters), "silu")
+        return self.out_proj(rowwise.multiply(normed, gates), step.adapters)
 
     def _rule(self, inputs: Tensor, heads: slice | None, states: Tensor, segments: Segments) -> Tensor:
         weights = (each[heads] if heads else each for each in (self.convolution, self.A_log, self.dt_bias))

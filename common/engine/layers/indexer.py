@@ -9,6 +9,7 @@ from common.cache.state import TokenTensor
 from common.engine.backends.backend import Operators
 from common.engine.backends.index_keys import IndexKeys, Search, quantise
 from common.engine.backends.reference.rowwise import rotate
+from common.engine.batch import AdapterRows
 from common.engine.layers.attention import token_tensor
 from common.engine.layers.linear import Linear
 from common.engine.layers.norm import LayerNorm
@@ -50,18 +51,24 @@ class Indexer(nn.Module):
             ]
 
     def forward(
-        self, x: Tensor, low_rank: Tensor, rotation: Tensor, stored: dict[str, Tensor], slots: Tensor
+        self,
+        x: Tensor,
+        low_rank: Tensor,
+        rotation: Tensor,
+        stored: dict[str, Tensor],
+        slots: Tensor,
+        adapters: AdapterRows,
     ) -> Search:
         """Stores the rows' keys, and returns what they look for."""
-        key = rotate(self.k_norm(self.wk(x).float()), rotation, self._config.interleaved_rope)
+        key = rotate(self.k_norm(self.wk(x, adapters).float()), rotation, self._config.interleaved_rope)
         if self._config.fp8_keys:
             key, scales = quantise(key)
             stored["index_scale"].index_copy_(0, slots, scales)
         stored["index_key"].index_copy_(0, slots, key.to(stored["index_key"].dtype))
-        queries = torch.unflatten(self.wq_b(low_rank), 1, (self._config.heads, -1))
+        queries = torch.unflatten(self.wq_b(low_rank, adapters), 1, (self._config.heads, -1))
         queries = rotate(queries, rotation[:, None], self._config.interleaved_rope)
         # The paper's constant factors are left out, since they change no order.
-        return Search(queries, self.weights_proj(x), self._config.top_k)
+        return Search(queries, self.weights_proj(x, adapters), self._config.top_k)
 
     @staticmethod
     def keys(context: dict[str, Tensor]) -> IndexKeys:

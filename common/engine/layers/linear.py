@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,19 @@ from torch import Tensor, nn
 from common.engine.backends.backend import Operators
 from common.engine.backends.formats import BLOCK_COLUMNS, BLOCK_ROWS, Format, Quantised
 from common.engine.backends.reference.gemm import Matrix
+from common.engine.batch import AdapterRows
 from common.engine.layers.base import Loadable, Source, parameter
+from common.engine.layers.lora import Factors, LowRank, add_low_rank
 from common.engine.loading.stored import StoredTensor, block_side
+
+
+class Rows(NamedTuple):
+    """A run of the outputs of a checkpoint's projection, which has `total` of them."""
+
+    projection: str
+    total: int
+    first: int
+    length: int
 
 
 class MatrixModule(Loadable):
@@ -23,6 +35,7 @@ class MatrixModule(Loadable):
     is_linear = True
     # Only `linear` and `experts` take quantised matrices. The others are multiplied out as they load.
     stays_quantised = True
+    takes_adapters = False
 
     def __init__(self, ops: Operators, *shape: int, wide: bool = False) -> None:
         super().__init__()
@@ -33,6 +46,9 @@ class MatrixModule(Loadable):
         self.quantised: Quantised | None = None
         # Whether it comes quantised, in a way that the products do not take.
         self.multiplied_out = False
+        # By digest.
+        self.adapters: dict[str, LowRank] = {}
+        self._adapter_dtype = torch.float32 if wide else ops.dtype
 
     @property
     def matrix(self) -> Matrix:
@@ -54,6 +70,23 @@ class MatrixModule(Loadable):
             dtype = reduce(torch.promote_types, [torch.float32 if isinstance(f, Quantised) else f for f in formats])
             self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self.wide), requires_grad=False)
         super().allocate(path, device, stored)
+
+    def adaptable(self, path: str) -> dict[str, tuple[int, int]]:
+        """The checkpoint's projections that an adapter may change here, with their outputs and inputs."""
+        matrices = [source for source in self.sources(path) if len(source.shape) == 2] if self.takes_adapters else []
+        return {
+            name.removesuffix(".weight"): (columns, rows) if self.transposed else (rows, columns)
+            for name, (rows, columns), *_ in matrices
+        }
+
+    def low_rank(self, path: str, factors: Mapping[str, Factors]) -> LowRank:
+        """From the factors of some of its `adaptable` projections."""
+        return LowRank(*(self._gemm.pack(each.to(self._adapter_dtype)) for each in self._arrange(path, factors)))
+
+    def _arrange(self, path: str, factors: Mapping[str, Factors]) -> Factors:
+        """As factors of its own weight."""
+        (only,) = factors.values()
+        return only
 
     def _quantised_format(self, formats: set[Format], parts: Sequence[Source]) -> Quantised | None:
         """With blocks that none of its cuts crosses. None if there are none that the back ends take."""
@@ -105,13 +138,16 @@ class Embedding(MatrixModule):
 
 
 class Linear(MatrixModule):
+    takes_adapters = True
+
     def __init__(self, ops: Operators, inputs: int, outputs: int, bias: bool = False, wide: bool = False) -> None:
         super().__init__(ops, outputs, inputs, wide=wide)
         self.row_width = outputs
         self.bias = parameter(outputs, dtype=torch.float32 if wide else ops.dtype) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._gemm.linear(x, self.matrix, self.bias)
+    def forward(self, x: Tensor, adapters: AdapterRows) -> Tensor:
+        out = self._gemm.linear(x, self.matrix, self.bias)
+        return add_low_rank(out, x, self.adapters, adapters, self._gemm.linear) if adapters else out
 
     def sources(self, path: str) -> Iterator[Source]:
         return self._sources_of(path, 0, self.outputs)
@@ -120,6 +156,21 @@ class Linear(MatrixModule):
         yield Source(f"{path}.weight", (count, self.inputs), partial(self._write, first))
         if self.bias is not None:
             yield Source(f"{path}.bias", (count,), partial(self._fill, "bias", first=first))
+
+    def _output_runs(self, path: str) -> Sequence[Rows]:
+        """Where a checkpoint has its outputs, in their order."""
+        return [Rows(path.rpartition(".")[2], self.outputs, 0, self.outputs)]
+
+    def _arrange(self, path: str, factors: Mapping[str, Factors]) -> Factors:
+        """The ranks of fused projections lie side by side, and an output has zeros for those of the others."""
+        runs, columns, ups = self._output_runs(path), self._columns(), []
+        for name, (_, b) in factors.items():
+            blocks = [
+                b[first : first + length] if sibling(path, projection) == name else b.new_zeros(length, b.shape[1])
+                for projection, _, first, length in runs
+            ]
+            ups.append(torch.cat(blocks))
+        return Factors(torch.cat([a[:, columns.start : columns.stop] for a, _ in factors.values()]), torch.cat(ups, 1))
 
 
 class FusedLinear(Linear):
@@ -135,6 +186,9 @@ class FusedLinear(Linear):
             yield from self._sources_of(sibling(path, name), first, count)
             first += count
 
+    def _output_runs(self, path: str) -> Sequence[Rows]:
+        return [Rows(name, count, 0, count) for name, count in self._parts]
+
 
 class OutputShare(Linear):
     """Of each of several products of one input, which have `total` outputs, the run that this rank holds."""
@@ -147,6 +201,9 @@ class OutputShare(Linear):
         for index, part in enumerate(self._parts):
             for source in self._sources_of(sibling(path, part), index * len(self._own), self._total):
                 yield source.cut(self._own)
+
+    def _output_runs(self, path: str) -> Sequence[Rows]:
+        return [Rows(part, self._total, self._own.start, len(self._own)) for part in self._parts]
 
     def _row_cuts(self) -> Iterable[int]:
         return self._own.start, len(self._own)
@@ -181,4 +238,5 @@ class TransposedLinear(Linear):
 
 
 def sibling(path: str, name: str) -> str:
-    return f"{path.rpartition('.')[0]}.{name}"
+    parent, dot, _ = path.rpartition(".")
+    return parent + dot + name

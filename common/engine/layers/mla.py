@@ -1,6 +1,6 @@
 """DeepSeek's multi-head latent attention (MLA), over all keys or those that an indexer selects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from common.cache.state import LayerState
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.rowwise import rotate
+from common.engine.batch import AdapterRows
 from common.engine.layers.attention import token_tensor
 from common.engine.layers.base import Loadable, Source
 from common.engine.layers.indexer import Indexer, IndexerConfig
 from common.engine.layers.linear import FusedLinear, Linear, MatrixModule, sibling
+from common.engine.layers.lora import Factors, add_low_rank
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import Rope, RopeConfig
 from common.engine.loading.stored import StoredTensor
@@ -20,7 +22,6 @@ from common.engine.step import Step
 
 # The norms of the two low-rank vectors do not follow rms_norm_eps.
 _LOW_RANK_EPS = 1e-6
-_Cut = Callable[[StoredTensor], StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class Mla(Loadable):
         self._down_sizes = [query_part[1], config.kv_rank, config.rope_dim]
         self.down_proj = FusedLinear(ops, hidden_size, [query_part, ("kv_a_proj_with_mqa", latent_dim)])
         self.q_a_layernorm = RMSNorm(ops, config.query_rank, _LOW_RANK_EPS) if config.query_rank else nn.Identity()
-        self.q_b_proj = Linear(ops, config.query_rank, query_size) if config.query_rank else nn.Identity()
+        self.q_b_proj = Linear(ops, config.query_rank, query_size) if config.query_rank else None
         self.kv_a_layernorm = RMSNorm(ops, config.kv_rank, _LOW_RANK_EPS)
-        self.absorb_keys = _UpProjection(ops, config, config.kv_rank, nope_dim, lambda head: head[:nope_dim].mT)
-        self.expand_values = _UpProjection(ops, config, config.value_dim, config.kv_rank, lambda head: head[nope_dim:])
+        self.absorb_keys = _UpProjection(ops, config, range(nope_dim), backwards=True)
+        self.expand_values = _UpProjection(ops, config, range(nope_dim, nope_dim + config.value_dim))
         self.o_proj = Linear(ops, heads * config.value_dim, hidden_size)
         self.rope = Rope(ops, config.rope)
         self.indexer = Indexer(ops, config.indexer, hidden_size, query_part[1]) if config.indexer else None
@@ -71,21 +72,23 @@ class Mla(Loadable):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         config, rotation, (stored, slots) = self._config, self.rope(step), step.stored(self._layer)
-        low_rank, latent, key_rope = torch.split(self.down_proj(x), self._down_sizes, 1)
+        low_rank, latent, key_rope = torch.split(self.down_proj(x, step.adapters), self._down_sizes, 1)
         low_rank = self.q_a_layernorm(low_rank)
         latent = torch.cat([self.kv_a_layernorm(latent), rotate(key_rope, rotation, config.interleaved_rope)], 1)
         stored["latent"].index_copy_(0, slots, latent)
-        search = self.indexer(x, low_rank, rotation, stored, slots) if self.indexer else None
+        search = self.indexer(x, low_rank, rotation, stored, slots, step.adapters) if self.indexer else None
 
         context = step.context(self._layer)
         if not len(x):
             return x
         if search:
             step.selected = step.select(search, Indexer.keys(context))
-        queries = self.q_b_proj(low_rank).view(len(x), config.heads, -1)
-        nope, rope = torch.split(queries, [config.nope_dim, config.rope_dim], 2)
-        queries = torch.cat([self.absorb_keys(nope), rotate(rope, rotation[:, None], config.interleaved_rope)], 2)
-        return self.o_proj(self.expand_values(self._attend(queries, context["latent"], step)).flatten(1))
+        queries = self.q_b_proj(low_rank, step.adapters) if self.q_b_proj else low_rank
+        nope, rope = torch.split(queries.view(len(x), config.heads, -1), [config.nope_dim, config.rope_dim], 2)
+        absorbed = self.absorb_keys(nope, step.adapters)
+        queries = torch.cat([absorbed, rotate(rope, rotation[:, None], config.interleaved_rope)], 2)
+        values = self.expand_values(self._attend(queries, context["latent"], step), step.adapters)
+        return self.o_proj(values.flatten(1), step.adapters)
 
     def _attend(self, queries: Tensor, latents: Tensor, step: Step) -> Tensor:
         if not self._config.sparse:
@@ -95,16 +98,18 @@ class Mla(Loadable):
 
 
 class _UpProjection(MatrixModule):
-    """A matrix for each head, which `cut` takes from that head's rows of kv_b_proj."""
+    """A matrix for each head, which is `rows` of that head's rows of kv_b_proj. `backwards` transposes it."""
 
     stays_quantised = False
+    takes_adapters = True
 
-    def __init__(self, ops: Operators, config: MlaConfig, outputs: int, inputs: int, cut: _Cut) -> None:
-        super().__init__(ops, config.heads, outputs, inputs)
-        self._config, self._cut = config, cut
+    def __init__(self, ops: Operators, config: MlaConfig, rows: range, backwards: bool = False) -> None:
+        shape = len(rows), config.kv_rank
+        super().__init__(ops, config.heads, *(shape[::-1] if backwards else shape))
+        self._config, self._rows, self._backwards = config, slice(rows.start, rows.stop), backwards
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._gemm.by_head(x, self.matrix)
+    def forward(self, x: Tensor, adapters: AdapterRows) -> Tensor:
+        return add_low_rank(self._gemm.by_head(x, self.matrix), x, self.adapters, adapters, self._gemm.by_head)
 
     def sources(self, path: str) -> Iterator[Source]:
         config = self._config
@@ -113,4 +118,9 @@ class _UpProjection(MatrixModule):
 
     def _write_heads(self, values: StoredTensor) -> None:
         for index, head in enumerate(values.chunk(self._config.heads)):
-            self._write(0, self._cut(head), index)
+            self._write(0, head[self._rows].mT if self._backwards else head[self._rows], index)
+
+    def _arrange(self, path: str, factors: Mapping[str, Factors]) -> Factors:
+        ((a, b),), heads = factors.values(), self._config.heads
+        a, b = a.expand(heads, -1, -1), torch.unflatten(b, 0, (heads, -1))[:, self._rows]
+        return Factors(b.mT, a.mT) if self._backwards else Factors(a, b)

@@ -13,6 +13,7 @@ from torch import Tensor
 from common.cache.pages import Shard
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.rowwise import Activation
+from common.engine.batch import AdapterRows
 from common.engine.layers.base import Loadable, Module, Source
 from common.engine.layers.linear import FusedLinear, InputShare, Linear, MatrixModule, OutputShare, sibling
 from common.engine.step import Step
@@ -51,10 +52,12 @@ class GatedMlp(Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         if self._sharded:
             return self._ops.gemm.add_parts(step.exchange.through_mlp(x, self._own_part))
-        return self._own_part(x)
+        return self._own_part(x, step.adapters)
 
-    def _own_part(self, x: Tensor) -> Tensor:
-        return self.down_proj(self._gate(self.gate_up_proj(x))) if self.down_proj.inputs else torch.zeros_like(x)
+    def _own_part(self, x: Tensor, adapters: AdapterRows) -> Tensor:
+        if not self.down_proj.inputs:
+            return torch.zeros_like(x)
+        return self.down_proj(self._gate(self.gate_up_proj(x, adapters)), adapters)
 
 
 @dataclass(frozen=True)

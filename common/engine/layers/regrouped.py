@@ -3,21 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Source
-from common.engine.layers.linear import Linear, sibling
+from common.engine.layers.linear import Linear, Rows, sibling
 from common.engine.loading.stored import StoredTensor
-
-
-class Rows(NamedTuple):
-    """A run of the outputs of a checkpoint's projection, which has `total` of them."""
-
-    projection: str
-    total: int
-    first: int
-    length: int
 
 
 def by_head(projection: str, heads: int, *widths: int) -> list[list[Rows]]:
@@ -39,6 +29,9 @@ class RegroupedLinear(Linear):
             yield Source(sibling(path, f"{name}.weight"), (total, self.inputs), partial(self._take, name))
             if self.bias is not None:
                 yield Source(sibling(path, f"{name}.bias"), (total,), partial(self._take, name))
+
+    def _output_runs(self, path: str) -> Sequence[Rows]:
+        return self._runs
 
     def _row_cuts(self) -> Iterable[int]:
         return (cut for run in self._runs for cut in (run.first, run.length))

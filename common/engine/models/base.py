@@ -46,6 +46,7 @@ class Model(Module):
     prefill_tokens = 1
     # Whether a forward pass may be captured as a graph.
     capturable = True
+    takes_adapters = True
 
     def __init__(self, ops: Operators, config: ModelConfig) -> None:
         super().__init__()

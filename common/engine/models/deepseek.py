@@ -128,7 +128,8 @@ class _Moe(Module):
         self.shared_experts = GatedMlp(ops, hidden_size, shared_size, "silu") if shared_size else None
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        routed = self.experts(x, *self._route(self._rowwise.activate(self.gate(x), "sigmoid")), step)
+        affinities = self._rowwise.activate(self.gate(x, step.adapters), "sigmoid")
+        routed = self.experts(x, *self._route(affinities), step)
         return self._rowwise.add(routed, self.shared_experts(x, step)) if self.shared_experts else routed
 
     def _route(self, affinities: Tensor) -> tuple[Tensor, Tensor]:

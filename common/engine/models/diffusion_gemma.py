@@ -19,6 +19,8 @@ class DiffusionGemma(Gemma):
     """Its forward pass only scores and stores KV. Tokens come from `denoise`."""
 
     prefill_tokens = 0
+    # To PEFT its two passes are separate layers, each with adapters of its own.
+    takes_adapters = False
 
     def __init__(self, ops: Operators, config: Gemma4Config) -> None:
         super().__init__(ops, config, Gemma4Layer)

@@ -52,17 +52,17 @@ class Gemma4(Gemma):
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
         x = self.embed_tokens(tokens)
-        inputs = self._per_layer_inputs(tokens, x).unbind(1) if self._per_layer_size else [None] * len(self.layers)
+        inputs = self._per_layer_inputs(tokens, x, step) if self._per_layer_size else [None] * len(self.layers)
         for layer, own_input in zip(self.layers, inputs, strict=True):
             x = layer(x, step, own_input).mul_(layer.layer_scalar)
         return self.norm(x)
 
-    def _per_layer_inputs(self, tokens: Tensor, x: Tensor) -> Tensor:
-        """[rows, layers, size]: each layer's own embedding of the token, plus a projection of the common one."""
+    def _per_layer_inputs(self, tokens: Tensor, x: Tensor, step: Step) -> tuple[Tensor, ...]:
+        """[rows, size] for each layer: its own embedding of the token, plus a projection of the common one."""
         shape = len(x), len(self.layers), self._per_layer_size
-        projected = self.per_layer_model_projection(x).mul_(self.config.hidden_size**-0.5)
+        projected = self.per_layer_model_projection(x, step.adapters).mul_(self.config.hidden_size**-0.5)
         projected = self.per_layer_projection_norm(projected.view(-1, self._per_layer_size)).view(shape)
-        return projected.add_(self.embed_tokens_per_layer(tokens).view(shape)).mul_(2**-0.5)
+        return projected.add_(self.embed_tokens_per_layer(tokens).view(shape)).mul_(2**-0.5).unbind(1)
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> Gemma4Config:
@@ -102,15 +102,15 @@ class Gemma4Layer(GemmaLayer):
         x = super().forward(x, step)
         if own_input is None:
             return x
-        gated = self._gelu(self.per_layer_input_gate(x)).mul_(own_input)
-        return self._add(x, self.post_per_layer_input_norm(self.per_layer_projection(gated)))
+        gated = self._gelu(self.per_layer_input_gate(x, step.adapters)).mul_(own_input)
+        return self._add(x, self.post_per_layer_input_norm(self.per_layer_projection(gated, step.adapters)))
 
     def feed_forward(self, x: Tensor, step: Step) -> Tensor:
         """Experts work beside the MLP, on the same input."""
         dense = super().feed_forward(x, step)
         if not self._has_experts:
             return dense
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router.route(x), step)
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router.route(x, step), step)
         return self._add(self.post_feedforward_layernorm_1(dense), self.post_feedforward_layernorm_2(routed))
 
 
@@ -121,9 +121,9 @@ class _Router(Loadable):
         self.scale, self.per_expert_scale = parameter(config.hidden_size), parameter(experts.count)
         self.proj = router(ops, config.hidden_size, experts)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         normed = self._rowwise.rms_norm(x, self.scale * self._config.hidden_size**-0.5, self._config.norm_eps)
-        chosen, shares = softmax_top_k(self.proj(normed), self._experts)
+        chosen, shares = softmax_top_k(self.proj(normed, step.adapters), self._experts)
         return chosen, shares * self.per_expert_scale[chosen]
 
 

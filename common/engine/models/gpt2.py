@@ -77,7 +77,7 @@ class _Layer(Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         x = self._add(x, self.attn(self.ln_1(x), step))
-        return self._add(x, self.mlp(self.ln_2(x)))
+        return self._add(x, self.mlp(self.ln_2(x), step))
 
 
 class _Attention(Module):
@@ -92,9 +92,9 @@ class _Attention(Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         stored, slots = step.stored(self._layer)
         queries = self._rowwise.rotate_and_store(
-            self.c_attn(x), norms=None, rotation=None, kv=stored["kv"], slots=slots
+            self.c_attn(x, step.adapters), norms=None, rotation=None, kv=stored["kv"], slots=slots
         )
-        return self.c_proj(step.attend(self._layer, queries, self._scale))
+        return self.c_proj(step.attend(self._layer, queries, self._scale), step.adapters)
 
 
 class _Mlp(Module):
@@ -104,5 +104,5 @@ class _Mlp(Module):
         self.c_fc = TransposedLinear(ops, config.hidden_size, config.inner_size, bias=True)
         self.c_proj = TransposedLinear(ops, config.inner_size, config.hidden_size, bias=True)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(self._activate(self.c_fc(x)))
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.c_proj(self._activate(self.c_fc(x, step.adapters)), step.adapters)

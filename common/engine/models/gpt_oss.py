@@ -78,7 +78,7 @@ class _Moe(Module):
         self.experts = _Experts(ops, config)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        return self.experts(x, *softmax_top_k(self.router(x), self._config), step)
+        return self.experts(x, *softmax_top_k(self.router(x, step.adapters), self._config), step)
 
 
 class _Experts(RoutedExperts):

@@ -110,7 +110,7 @@ class _Moe(Module):
         self.experts = Experts(ops, config, hidden_size, "silu")
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        return self.experts(x, *softmax_top_k(self.gate(x), self._config), step)
+        return self.experts(x, *softmax_top_k(self.gate(x, step.adapters), self._config), step)
 
 
 def _windows(hf: Any) -> list[int]:

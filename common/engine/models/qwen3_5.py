@@ -121,8 +121,8 @@ class _GatedAttention(Attention):
         self.gate_proj = RegroupedLinear(ops, hidden_size, gates, config.qkv_bias)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        rowwise = self._rowwise
-        return self.o_proj(rowwise.multiply(self.mix(x, step), rowwise.activate(self.gate_proj(x), "sigmoid")))
+        gates = self._rowwise.activate(self.gate_proj(x, step.adapters), "sigmoid")
+        return self.o_proj(self._rowwise.multiply(self.mix(x, step), gates), step.adapters)
 
 
 class _Moe(Module):
@@ -135,8 +135,9 @@ class _Moe(Module):
         self.shared_expert_gate = Linear(ops, hidden_size, 1)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        shared = self.shared_expert(x, step).mul_(self._rowwise.activate(self.shared_expert_gate(x), "sigmoid"))
-        return self._rowwise.add(shared, self.experts(x, *softmax_top_k(self.gate(x), self._config), step))
+        gate = self._rowwise.activate(self.shared_expert_gate(x, step.adapters), "sigmoid")
+        routed = self.experts(x, *softmax_top_k(self.gate(x, step.adapters), self._config), step)
+        return self._rowwise.add(self.shared_expert(x, step).mul_(gate), routed)
 
 
 def _experts(hf: Any, layer: int) -> ExpertsConfig | None:

@@ -1,12 +1,14 @@
 """How rows reach feed-forward weights that a group has divided, and how the results return to their owners."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.backends.device import Device
+from common.engine.batch import AdapterRows, rows_by_adapter
 from common.group.collectives import Collectives
 
 
@@ -18,12 +20,19 @@ class RowExchange:
 
     def __init__(self, peers: Collectives, counts: Sequence[int], device: Device) -> None:
         self._peers, self._counts, self._device = peers, list(counts), device
+        self._adapters: AdapterRows = {}
 
-    def through_mlp(self, x: Tensor, own_part: Callable[[Tensor], Tensor]) -> Tensor:
+    def share_adapters(self, own: NDArray[np.str_], loaded: Collection[str]) -> None:
+        """Tells all ranks the adapter of each of this rank's rows. They must have loaded the same ones."""
+        digests = np.array(["", *sorted(loaded)])
+        (numbers,) = self._gather(self._device.to_device(np.searchsorted(digests, own))[:, None])
+        self._adapters = rows_by_adapter(digests[numbers.cpu().numpy().ravel()], self._device)
+
+    def through_mlp(self, x: Tensor, own_part: Callable[[Tensor, AdapterRows], Tensor]) -> Tensor:
         """[rows, ranks, width]: what each rank's slice of an MLP makes of this rank's rows."""
         (everyones,) = self._gather(x)
-        ranks = len(self._counts)
-        return self._return(own_part(everyones), self._counts, [len(x)] * ranks).view(ranks, *x.shape).transpose(0, 1)
+        ranks, parts = len(self._counts), own_part(everyones, self._adapters)
+        return self._return(parts, self._counts, [len(x)] * ranks).view(ranks, *x.shape).transpose(0, 1)
 
     def through_experts(
         self,

@@ -49,11 +49,13 @@ class NativeGemm(GemmOps):
         _write_panels(matrix.scales[..., None], first // matrix.format.rows, scales)
 
     def pack(self, values: Tensor) -> Matrix:
-        """For a matrix that lives no longer than a step."""
-        matrix = Matrix(
-            values.new_zeros(_packed_shape(values.shape, 2 if values.dtype == torch.bfloat16 else 1)), *values.shape
-        )
-        self.write(matrix, 0, values)
+        data = values.new_zeros(_packed_shape(values.shape, 2 if values.dtype == torch.bfloat16 else 1))
+        matrix = Matrix(data, *values.shape[-2:])
+        if values.ndim == 2:
+            self.write(matrix, 0, values)
+        else:
+            for index, each in enumerate(values):
+                self.write(matrix.of(index), 0, each)
         return matrix
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:

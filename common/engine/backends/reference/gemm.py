@@ -44,6 +44,12 @@ class GemmOps:
         """Casts and packs [count, inputs] into the outputs from `first` on."""
         matrix.data[first : first + len(values)].copy_(values)
 
+    def pack(self, values: Tensor) -> Matrix:
+        """A matrix or a stack in its own type, whose memory is freed with it."""
+        return Matrix(
+            values.to(self._device.torch, copy=True, memory_format=torch.contiguous_format), *values.shape[-2:]
+        )
+
     def allocate_quantised(self, shape: tuple[int, ...], format: Quantised) -> tuple[Tensor, Tensor]:
         """Room for the codes and the scales of a matrix for `linear` or `experts`."""
         codes, device = (*shape[:-1], -(-shape[-1] // format.per_byte)), self._device.torch
