@@ -35,6 +35,7 @@ def generate_request(
     skip_special_tokens: bool = True,
     return_text: bool = True,
     cache_salt: str = "",
+    model: str | None = None,
 ) -> pb.GenerateRequest:
     _expect(Sampling, sampling)
     settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
@@ -47,6 +48,7 @@ def generate_request(
         return_text=return_text,
         skip_special_tokens=skip_special_tokens,
         cache_salt=cache_salt,
+        model=model,
     )
 
 
@@ -57,6 +59,7 @@ def items_request(
     *,
     add_special_tokens: bool = True,
     cache_salt: str = "",
+    model: str | None = None,
 ) -> pb.ScoreItemsRequest:
     items = batch(items)
     with _well_typed("label_ids", "Give a list of token ids, or one for each item."):
@@ -76,6 +79,7 @@ def items_request(
         ],
         label_ids=() if per_item else rows[0],
         cache_salt=cache_salt,
+        model=model,
     )
 
 

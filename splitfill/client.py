@@ -20,6 +20,7 @@ DEFAULT_ADDRESS = "127.0.0.1:8001"
 class PromptArguments(TypedDict, total=False):
     add_special_tokens: bool  # default: True
     cache_salt: str  # only requests with the same salt share cached prefixes
+    model: str | None  # a LoRA adapter's name; default: the model itself
 
 
 class ScoreArguments(PromptArguments, total=False):
@@ -234,7 +235,7 @@ def _generate_request(
 
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:
-    return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer)
+    return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer, tuple(info.adapters))
 
 
 @contextmanager

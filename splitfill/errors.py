@@ -33,13 +33,14 @@ class AuthenticationError(SplitfillError):
 
 
 class NotFoundError(SplitfillError):
-    """The request names another model. Only HTTP has this, and the two below."""
+    """The request names a model or an adapter that is not served."""
 
+    grpc_status = "NOT_FOUND"
     http_status = 404
 
 
 class StalledError(SplitfillError):
-    """The client stopped sending its request."""
+    """The client stopped sending its request. Only HTTP has this, and the next."""
 
     http_status = 408
 

@@ -113,3 +113,5 @@ class ModelInfo:
     max_model_len: int
     vocab_size: int
     has_tokenizer: bool
+    # The names of the LoRA adapters that are loaded.
+    adapters: tuple[str, ...] = ()

@@ -31,6 +31,7 @@ class Received:
     """A request's `message`, from which the bulk is missing if the request is long."""
 
     def __init__(self, kind: Any, data: bytes, model: ServedModel) -> None:
+        self._model = model
         self._bulk: dict[str, list[memoryview]] = defaultdict(list)
         # The most elements that a repeated field can have in any request that is not refused.
         self._most = {
@@ -49,10 +50,9 @@ class Received:
     def query(self) -> Query:
         message = self.message
         prompts = self._elements(message, "", "prompts", pb.Prompt, prompt_of)
+        query = partial(Query, prompts, cache_salt=message.cache_salt, adapter=self._model.adapter(message.model))
         if isinstance(message, pb.ScoreRequest):
-            return Query(
-                prompts, _ONLY_SCORE, self._scores("options"), None, message.return_text, True, message.cache_salt
-            )
+            return query(_ONLY_SCORE, self._scores("options"), None, message.return_text)
         given: dict[str, Any] = {field.name: value for field, value in message.sampling.ListFields()}
         given["stop"] = list(message.sampling.stop)
         sampling = Sampling(**given)
@@ -60,7 +60,7 @@ class Received:
             self._scores(name) if message.HasField(name) else None for name in ("prompt_scores", "output_scores")
         )
         skip_special = message.skip_special_tokens or not message.HasField("skip_special_tokens")
-        return Query(prompts, sampling, of_prompt, of_output, message.return_text, skip_special, message.cache_salt)
+        return query(sampling, of_prompt, of_output, message.return_text, skip_special)
 
     def items(self) -> Sequence[Item]:
         return self._elements(self.message, "", "items", pb.Item, item_of)

@@ -81,6 +81,7 @@ class _Inference:
             max_model_len=model.max_model_len,
             vocab_size=model.vocab_size,
             has_tokenizer=model.vocabulary is not None,
+            adapters=sorted(model.adapters()),
         )
 
     async def _flush_cache(self) -> pb.FlushCacheReply:

@@ -38,7 +38,8 @@ def prepare_items(
     """`items` are for a request whose own are kept apart from it."""
     items = items or Lazy(item_of, request.items)
     within("The number of items", len(items), 1, MAX_PROMPTS)
-    check_salt(request.cache_salt)
+    check_salt(salt := request.cache_salt)
+    adapter = model.adapter(request.model)
     context, _ = prompt_tokens(prompt_of(request.context), "The context", model, may_be_empty=True)
     # After BOS alone, an item is the start of the text.
     continues = model.vocabulary is not None and not model.vocabulary.special.issuperset(context.tolist())
@@ -66,7 +67,7 @@ def prepare_items(
             scoring = Scoring(Columns(logprob=True, named=labels.size), start=len(tokens) - 1, named_ids=labels)
         lease = Lease(f"{call_id}-{index:04}", 0)
         job = Job(
-            lease, tokens, len(tokens), prompt_scoring=scoring, arrival_s=arrival_s, cache_salt=request.cache_salt
+            lease, tokens, len(tokens), prompt_scoring=scoring, arrival_s=arrival_s, cache_salt=salt, adapter=adapter
         )
         prepared.append(Prepared(job, None))
     return prepared

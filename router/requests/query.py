@@ -1,4 +1,4 @@
-"""What a client asks for, whatever API it came through. Nothing here has been checked yet."""
+"""What a client asks for, whatever API it came through. Only its adapter has been checked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +28,8 @@ class Query(NamedTuple):
     fills_context: bool = False
     # Its repetition penalty counts the output alone.
     spares_prompt: bool = False
+    # The name of a LoRA adapter, from `ServedModel.adapter`.
+    adapter: str = ""
 
 
 class Item(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from router.text.output_text import OutputText
 from router.text.vocabulary import Vocabulary, cut
 from router.text.windows import TooLongError
 from splitfill import options
-from splitfill.errors import ContextLengthError, InvalidRequestError
+from splitfill.errors import ContextLengthError, InvalidRequestError, NotFoundError
 from splitfill.options import ScoreOptions, TokenIds
 
 MAX_BODY_BYTES = 64 << 20
@@ -35,6 +35,7 @@ MAX_SCORES = 1 << 25
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
+_LISTED_NAMES = 8
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
 _UNSCORED = Scoring()
@@ -77,6 +78,19 @@ class ServedModel:
     chat_template: ChatTemplate | None = None
     # Whether it makes blocks of tokens by denoising, on a schedule of its own.
     denoises: bool = False
+    # The names of the LoRA adapters that are loaded now. Any thread may ask.
+    adapters: Callable[[], Collection[str]] = tuple
+
+    def adapter(self, asked: str | None) -> str:
+        """The adapter that a request's `model` names. Empty for the model itself."""
+        if asked and asked in self.adapters():
+            return asked
+        if asked and asked != self.name:
+            names = [self.name, *sorted(self.adapters())]
+            listed = " or ".join(repr(name[:200]) for name in names[:_LISTED_NAMES])
+            others = ", or another that /v1/models lists" if len(names) > _LISTED_NAMES else ""
+            raise NotFoundError(f"The model {asked[:200]!r} is not served here. Ask for {listed}{others}.")
+        return ""
 
 
 class Prepared(NamedTuple):
@@ -161,6 +175,7 @@ class _JobMaker:
             output_scoring=of_output,
             arrival_s=self._arrival_s,
             cache_salt=query.cache_salt,
+            adapter=query.adapter,
         )
         return job, cuts
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitfill/v1/inference.proto\x12\x0csplitfill.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\x85\x01\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x16.splitfill.v1.TokenIdsH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\t\n\x07\x63ontentB\x15\n\x13_add_special_tokens\"\xe6\x01\n\x0cScoreOptions\x12\r\n\x05start\x18\x01 \x01(\x03\x12\r\n\x05top_k\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x08\x12\x0f\n\x07\x65ntropy\x18\x04 \x01(\x08\x12\x11\n\tnamed_ids\x18\x05 \x03(\x03\x12\x35\n\x15named_ids_by_position\x18\x06 \x03(\x0b\x32\x16.splitfill.v1.TokenIds\x12%\n\x04mode\x18\x07 \x01(\x0e\x32\x17.splitfill.v1.ScoreMode\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_temperature\"\xab\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.splitfill.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x0b \x01(\x03H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\x03\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x03\x12\x0c\n\x04stop\x18\x0f \x03(\t\x12\x19\n\x11include_stop_text\x18\x10 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\x8b\x01\n\x0cScoreRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.splitfill.v1.Prompt\x12+\n\x07options\x18\x02 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x13\n\x0breturn_text\x18\x03 \x01(\x08\x12\x12\n\ncache_salt\x18\x04 \x01(\t\"\xab\x02\n\x0fGenerateRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.splitfill.v1.Prompt\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.splitfill.v1.Sampling\x12\x31\n\rprompt_scores\x18\x03 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x31\n\routput_scores\x18\x04 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x13\n\x0breturn_text\x18\x05 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x07 \x01(\tB\x16\n\x14_skip_special_tokens\"\xaa\x01\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x0f\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12\r\n\x05ranks\x18\x05 \x03(\x0f\x12\x11\n\tentropies\x18\x06 \x03(\x02\x12\x0f\n\x07top_ids\x18\x07 \x03(\x0f\x12\x14\n\x0ctop_logprobs\x18\x08 \x03(\x02\x12\x16\n\x0enamed_logprobs\x18\t \x03(\x02\"m\n\x06Output\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12 \n\x04span\x18\x02 \x01(\x0b\x32\x12.splitfill.v1.Span\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.splitfill.v1.FinishReason\"y\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\routput_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bretractions\x18\x04 \x01(\r\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\"\x9b\x01\n\x04Part\x12\x14\n\x0cprompt_index\x18\x01 \x01(\r\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.splitfill.v1.SpanH\x00\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.splitfill.v1.OutputH\x00\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x13.splitfill.v1.UsageH\x00\x42\t\n\x07\x63ontent\">\n\x05Reply\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.splitfill.v1.Part\"E\n\x04Item\x12*\n\x0c\x63ontinuation\x18\x01 \x01(\x0b\x32\x14.splitfill.v1.Prompt\x12\x11\n\tlabel_ids\x18\x02 \x03(\x03\"\x84\x01\n\x11ScoreItemsRequest\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.splitfill.v1.Prompt\x12!\n\x05items\x18\x02 \x03(\x0b\x32\x12.splitfill.v1.Item\x12\x11\n\tlabel_ids\x18\x03 \x03(\x03\x12\x12\n\ncache_salt\x18\x04 \x01(\t\"\xa3\x01\n\nItemScores\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x0f\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rtotal_logprob\x18\x04 \x01(\x01\x12\x0e\n\x06greedy\x18\x05 \x01(\x08\x12\x16\n\x0elabel_logprobs\x18\x06 \x03(\x02\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.splitfill.v1.Usage\"\x13\n\x11\x46lushCacheRequest\"\x11\n\x0f\x46lushCacheReply\"\x11\n\x0f\x44\x65scribeRequest\"[\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rhas_tokenizer\x18\x04 \x01(\x08*P\n\tScoreMode\x12\x12\n\x0eSCORE_MODE_RAW\x10\x00\x12\x17\n\x13SCORE_MODE_TEMPERED\x10\x01\x12\x16\n\x12SCORE_MODE_SAMPLED\x10\x02*^\n\x0c\x46inishReason\x12\x1c\n\x18\x46INISH_REASON_UNFINISHED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe6\x02\n\tInference\x12:\n\x05Score\x12\x1a.splitfill.v1.ScoreRequest\x1a\x13.splitfill.v1.Reply0\x01\x12@\n\x08Generate\x12\x1d.splitfill.v1.GenerateRequest\x1a\x13.splitfill.v1.Reply0\x01\x12I\n\nScoreItems\x12\x1f.splitfill.v1.ScoreItemsRequest\x1a\x18.splitfill.v1.ItemScores0\x01\x12L\n\nFlushCache\x12\x1f.splitfill.v1.FlushCacheRequest\x1a\x1d.splitfill.v1.FlushCacheReply\x12\x42\n\x08\x44\x65scribe\x12\x1d.splitfill.v1.DescribeRequest\x1a\x17.splitfill.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitfill/v1/inference.proto\x12\x0csplitfill.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\x85\x01\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x16.splitfill.v1.TokenIdsH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\t\n\x07\x63ontentB\x15\n\x13_add_special_tokens\"\xe6\x01\n\x0cScoreOptions\x12\r\n\x05start\x18\x01 \x01(\x03\x12\r\n\x05top_k\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x08\x12\x0f\n\x07\x65ntropy\x18\x04 \x01(\x08\x12\x11\n\tnamed_ids\x18\x05 \x03(\x03\x12\x35\n\x15named_ids_by_position\x18\x06 \x03(\x0b\x32\x16.splitfill.v1.TokenIds\x12%\n\x04mode\x18\x07 \x01(\x0e\x32\x17.splitfill.v1.ScoreMode\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_temperature\"\xab\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.splitfill.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x0b \x01(\x03H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\x03\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x03\x12\x0c\n\x04stop\x18\x0f \x03(\t\x12\x19\n\x11include_stop_text\x18\x10 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\x9a\x01\n\x0cScoreRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.splitfill.v1.Prompt\x12+\n\x07options\x18\x02 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x13\n\x0breturn_text\x18\x03 \x01(\x08\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\r\n\x05model\x18\x14 \x01(\t\"\xba\x02\n\x0fGenerateRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.splitfill.v1.Prompt\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.splitfill.v1.Sampling\x12\x31\n\rprompt_scores\x18\x03 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x31\n\routput_scores\x18\x04 \x01(\x0b\x32\x1a.splitfill.v1.ScoreOptions\x12\x13\n\x0breturn_text\x18\x05 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\r\n\x05model\x18\x14 \x01(\tB\x16\n\x14_skip_special_tokens\"\xaa\x01\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x0f\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12\r\n\x05ranks\x18\x05 \x03(\x0f\x12\x11\n\tentropies\x18\x06 \x03(\x02\x12\x0f\n\x07top_ids\x18\x07 \x03(\x0f\x12\x14\n\x0ctop_logprobs\x18\x08 \x03(\x02\x12\x16\n\x0enamed_logprobs\x18\t \x03(\x02\"m\n\x06Output\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12 \n\x04span\x18\x02 \x01(\x0b\x32\x12.splitfill.v1.Span\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.splitfill.v1.FinishReason\"y\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\routput_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bretractions\x18\x04 \x01(\r\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\"\x9b\x01\n\x04Part\x12\x14\n\x0cprompt_index\x18\x01 \x01(\r\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.splitfill.v1.SpanH\x00\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.splitfill.v1.OutputH\x00\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x13.splitfill.v1.UsageH\x00\x42\t\n\x07\x63ontent\">\n\x05Reply\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.splitfill.v1.Part\"E\n\x04Item\x12*\n\x0c\x63ontinuation\x18\x01 \x01(\x0b\x32\x14.splitfill.v1.Prompt\x12\x11\n\tlabel_ids\x18\x02 \x03(\x03\"\x93\x01\n\x11ScoreItemsRequest\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.splitfill.v1.Prompt\x12!\n\x05items\x18\x02 \x03(\x0b\x32\x12.splitfill.v1.Item\x12\x11\n\tlabel_ids\x18\x03 \x03(\x03\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\r\n\x05model\x18\x14 \x01(\t\"\xa3\x01\n\nItemScores\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x0f\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rtotal_logprob\x18\x04 \x01(\x01\x12\x0e\n\x06greedy\x18\x05 \x01(\x08\x12\x16\n\x0elabel_logprobs\x18\x06 \x03(\x02\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.splitfill.v1.Usage\"\x13\n\x11\x46lushCacheRequest\"\x11\n\x0f\x46lushCacheReply\"\x11\n\x0f\x44\x65scribeRequest\"m\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rhas_tokenizer\x18\x04 \x01(\x08\x12\x10\n\x08\x61\x64\x61pters\x18\x14 \x03(\t*P\n\tScoreMode\x12\x12\n\x0eSCORE_MODE_RAW\x10\x00\x12\x17\n\x13SCORE_MODE_TEMPERED\x10\x01\x12\x16\n\x12SCORE_MODE_SAMPLED\x10\x02*^\n\x0c\x46inishReason\x12\x1c\n\x18\x46INISH_REASON_UNFINISHED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe6\x02\n\tInference\x12:\n\x05Score\x12\x1a.splitfill.v1.ScoreRequest\x1a\x13.splitfill.v1.Reply0\x01\x12@\n\x08Generate\x12\x1d.splitfill.v1.GenerateRequest\x1a\x13.splitfill.v1.Reply0\x01\x12I\n\nScoreItems\x12\x1f.splitfill.v1.ScoreItemsRequest\x1a\x18.splitfill.v1.ItemScores0\x01\x12L\n\nFlushCache\x12\x1f.splitfill.v1.FlushCacheRequest\x1a\x1d.splitfill.v1.FlushCacheReply\x12\x42\n\x08\x44\x65scribe\x12\x1d.splitfill.v1.DescribeRequest\x1a\x17.splitfill.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_SCOREMODE']._serialized_start=2595
-  _globals['_SCOREMODE']._serialized_end=2675
-  _globals['_FINISHREASON']._serialized_start=2677
-  _globals['_FINISHREASON']._serialized_end=2771
+  _globals['_SCOREMODE']._serialized_start=2658
+  _globals['_SCOREMODE']._serialized_end=2738
+  _globals['_FINISHREASON']._serialized_start=2740
+  _globals['_FINISHREASON']._serialized_end=2834
   _globals['_TOKENIDS']._serialized_start=46
   _globals['_TOKENIDS']._serialized_end=69
   _globals['_PROMPT']._serialized_start=72
@@ -48,33 +48,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=849
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=897
   _globals['_SCOREREQUEST']._serialized_start=999
-  _globals['_SCOREREQUEST']._serialized_end=1138
-  _globals['_GENERATEREQUEST']._serialized_start=1141
-  _globals['_GENERATEREQUEST']._serialized_end=1440
-  _globals['_SPAN']._serialized_start=1443
-  _globals['_SPAN']._serialized_end=1613
-  _globals['_OUTPUT']._serialized_start=1615
-  _globals['_OUTPUT']._serialized_end=1724
-  _globals['_USAGE']._serialized_start=1726
-  _globals['_USAGE']._serialized_end=1847
-  _globals['_PART']._serialized_start=1850
-  _globals['_PART']._serialized_end=2005
-  _globals['_REPLY']._serialized_start=2007
-  _globals['_REPLY']._serialized_end=2069
-  _globals['_ITEM']._serialized_start=2071
-  _globals['_ITEM']._serialized_end=2140
-  _globals['_SCOREITEMSREQUEST']._serialized_start=2143
-  _globals['_SCOREITEMSREQUEST']._serialized_end=2275
-  _globals['_ITEMSCORES']._serialized_start=2278
-  _globals['_ITEMSCORES']._serialized_end=2441
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=2443
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=2462
-  _globals['_FLUSHCACHEREPLY']._serialized_start=2464
-  _globals['_FLUSHCACHEREPLY']._serialized_end=2481
-  _globals['_DESCRIBEREQUEST']._serialized_start=2483
-  _globals['_DESCRIBEREQUEST']._serialized_end=2500
-  _globals['_MODELINFO']._serialized_start=2502
-  _globals['_MODELINFO']._serialized_end=2593
-  _globals['_INFERENCE']._serialized_start=2774
-  _globals['_INFERENCE']._serialized_end=3132
+  _globals['_SCOREREQUEST']._serialized_end=1153
+  _globals['_GENERATEREQUEST']._serialized_start=1156
+  _globals['_GENERATEREQUEST']._serialized_end=1470
+  _globals['_SPAN']._serialized_start=1473
+  _globals['_SPAN']._serialized_end=1643
+  _globals['_OUTPUT']._serialized_start=1645
+  _globals['_OUTPUT']._serialized_end=1754
+  _globals['_USAGE']._serialized_start=1756
+  _globals['_USAGE']._serialized_end=1877
+  _globals['_PART']._serialized_start=1880
+  _globals['_PART']._serialized_end=2035
+  _globals['_REPLY']._serialized_start=2037
+  _globals['_REPLY']._serialized_end=2099
+  _globals['_ITEM']._serialized_start=2101
+  _globals['_ITEM']._serialized_end=2170
+  _globals['_SCOREITEMSREQUEST']._serialized_start=2173
+  _globals['_SCOREITEMSREQUEST']._serialized_end=2320
+  _globals['_ITEMSCORES']._serialized_start=2323
+  _globals['_ITEMSCORES']._serialized_end=2486
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=2488
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=2507
+  _globals['_FLUSHCACHEREPLY']._serialized_start=2509
+  _globals['_FLUSHCACHEREPLY']._serialized_end=2526
+  _globals['_DESCRIBEREQUEST']._serialized_start=2528
+  _globals['_DESCRIBEREQUEST']._serialized_end=2545
+  _globals['_MODELINFO']._serialized_start=2547
+  _globals['_MODELINFO']._serialized_end=2656
+  _globals['_INFERENCE']._serialized_start=2837
+  _globals['_INFERENCE']._serialized_end=3195
 # @@protoc_insertion_point(module_scope)

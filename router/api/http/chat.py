@@ -112,7 +112,7 @@ class Chat(OpenAiStyle[ChatRequest]):
 
     def head(self) -> dict[str, Any]:
         kind = "chat.completion.chunk" if self.streams else "chat.completion"
-        return {"id": f"chatcmpl-{self.call.id}", "object": kind, "created": self.created, "model": self.model.name}
+        return {"id": f"chatcmpl-{self.call.id}", "object": kind, "created": self.created, "model": self.model_name}
 
     def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
         message = ({} if index in self._begun else {"role": "assistant"}) | {"content": output.text}

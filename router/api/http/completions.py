@@ -42,7 +42,7 @@ class Completions(OpenAiStyle[CompletionRequest]):
 
     def head(self) -> dict[str, Any]:
         name = f"cmpl-{self.call.id}"
-        return {"id": name, "object": "text_completion", "created": self.created, "model": self.model.name}
+        return {"id": name, "object": "text_completion", "created": self.created, "model": self.model_name}
 
     def choices_with_news(self, results: Results) -> Iterable[int]:
         shows_prompt = self.body.echo or self.body.prompt_logprobs is not None

@@ -11,7 +11,6 @@ from router.api.http.results import SPAN_BYTES, Results, gather
 from router.requests.calls import Call, Calls, Jobs, Part
 from router.requests.query import Query
 from router.requests.validation import ServedModel
-from splitfill.errors import NotFoundError
 
 
 class Dialect(ABC, Generic[Schema]):
@@ -21,12 +20,17 @@ class Dialect(ABC, Generic[Schema]):
     call: Call
     # How much more there is to tokenize than the body holds.
     repeated_bytes = 0
+    adapter = ""
 
     def __init__(self, body: Schema, model: ServedModel) -> None:
         self.body, self.model, self.created = body, model, int(time.time())
         self.streams: bool = getattr(body, "stream", False)
         # The client's name for the request, if the body has one.
         self.offered_id: str | None = getattr(body, "request_id", None)
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter or self.model.name
 
     def jobs(self, calls: Calls) -> Jobs:
         return calls.jobs(self.queries)
@@ -61,8 +65,3 @@ class Dialect(ABC, Generic[Schema]):
         prompt, output = self.call.prompt_tokens, self.call.output_tokens
         counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
         return {**counts, "prompt_tokens_details": {"cached_tokens": self.call.cached_tokens}}
-
-
-def check_model(asked: str | None, model: ServedModel) -> None:
-    if asked and asked != model.name:
-        raise NotFoundError(f"The model {asked[:200]!r} is not served here. Ask for {model.name!r}.")

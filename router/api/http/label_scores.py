@@ -38,7 +38,7 @@ class LabelScoreRequest(Body):
     return_token_logprobs: bool = False
     cache_salt: str = ""
     rid: str | None = None
-    model: str | None = None  # SGLang takes any name
+    model: str | None = None
 
 
 class LabelScores(Dialect[LabelScoreRequest]):
@@ -53,7 +53,9 @@ class LabelScores(Dialect[LabelScoreRequest]):
         if body.temperature != 1 and not body.apply_softmax:
             raise InvalidRequestError("temperature only applies with apply_softmax. Set it to true.")
         check_salt(body.cache_salt)
-        self._request = pb.ScoreItemsRequest(cache_salt=body.cache_salt)
+        # SGLang takes any name. Where it could mean an adapter, the base model's scores must not pass for that one's.
+        self.adapter = model.adapter(body.model) if model.adapters() else ""
+        self._request = pb.ScoreItemsRequest(cache_salt=body.cache_salt, model=self.adapter)
         labels: Any = body.label_token_ids
         per_item = bool(labels) and not isinstance(labels[0], int)
         if not all(labels if per_item else [labels]):
@@ -86,7 +88,7 @@ class LabelScores(Dialect[LabelScoreRequest]):
         usage = self.usage() | {"prompt_tokens": tokens, "total_tokens": tokens}
         scores = Array([self._probabilities(row)] for row in logprobs)
         raw = Array([finite(row)] for row in logprobs) if self.body.return_token_logprobs else None
-        return {"object": "scoring", "model": self.model.name, "scores": scores, "token_logprobs": raw, "usage": usage}
+        return {"object": "scoring", "model": self.model_name, "scores": scores, "token_logprobs": raw, "usage": usage}
 
     def _probabilities(self, logprobs: Any) -> Any:
         logprobs = logprobs.astype(np.float64)

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import Field
 
 from router.api.http.bodies import Biases, Body, Ids, Int64, Many
-from router.api.http.dialect import Dialect, check_model
+from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
@@ -90,7 +90,7 @@ Schema = TypeVar("Schema", bound=CallFields)
 class OpenAiStyle(Dialect[Schema]):
     def __init__(self, body: Schema, model: ServedModel, fields: SamplingFields) -> None:
         super().__init__(body, model)
-        check_model(body.model, model)
+        self.adapter = model.adapter(body.model)
         self.fields = fields
         self._introduced: set[int] = set()
 
@@ -112,6 +112,7 @@ class OpenAiStyle(Dialect[Schema]):
             return_text,
             self.fields.skip_special_tokens,
             self.body.cache_salt,
+            adapter=self.adapter,
         )
         self.queries = [query]
 

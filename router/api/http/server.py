@@ -21,7 +21,6 @@ from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
 from router.api.http.completions import CompletionRequest, Completions
 from router.api.http.connections import timed_protocol
-from router.api.http.dialect import check_model
 from router.api.http.exchange import Exchange, Translate
 from router.api.http.gate import FLUSH_BY_GET, Gate
 from router.api.http.label_scores import LabelScoreRequest, LabelScores
@@ -82,17 +81,22 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
         await commands.flush_cache(dispatcher)
         return json_response({"status": "flushed"})
 
-    card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitfill"}
-    card["max_model_len"] = model.max_model_len
+    def card(adapter: str) -> dict[str, object]:
+        names = {"id": adapter or model.name, "parent": model.name if adapter else None}
+        return names | {
+            "object": "model",
+            "created": started,
+            "owned_by": "splitfill",
+            "max_model_len": model.max_model_len,
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card(adapter) for adapter in ("", *sorted(model.adapters()))]})
 
     @app.get("/v1/models/{name:path}")
     async def model_card(request: Request) -> Response:
-        check_model(request.path_params["name"], model)
-        return json_response(card)
+        return json_response(card(model.adapter(request.path_params["name"])))
 
     @app.get("/get_model_info")  # SGLang's, under its older and its present name
     @app.get("/model_info")

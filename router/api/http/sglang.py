@@ -59,6 +59,7 @@ class SglangRequest(Body):
     sampling_params: SglangSamplingParams | PerPrompt[SglangSamplingParams] = SglangSamplingParams()
     rid: str | Many[str] | None = None
     cache_salt: str | Many[str] = ""
+    lora_path: str | PerPrompt[str | None] = Field(default="", description="an adapter's name, or one for each prompt")
     return_logprob: bool | PerPrompt[bool] = False
     logprob_start_len: Int64 | PerPrompt[Int64] = -1
     top_logprobs_num: Int64 | PerPrompt[Int64] = 0
@@ -136,6 +137,7 @@ class Sglang(Dialect[SglangRequest]):
             cache_salt=option("cache_salt"),
             fills_context=True,
             spares_prompt=True,
+            adapter=self.model.adapter(option("lora_path") if self.body.lora_path else None),
         )
 
     def _reply(self, results: Results, choice: int) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class TokenApi(OpenAiStyle[TokenRequest]):
         self.translate([body.token_ids], prompt_scores, output_scores, return_text=False)
 
     def head(self) -> dict[str, Any]:
-        return {"request_id": self.call.id, "model": self.model.name, "created": self.created, "output_mode": "tokens"}
+        return {"request_id": self.call.id, "model": self.model_name, "created": self.created, "output_mode": "tokens"}
 
     def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
         logprobs = self._shapes and {"content": output.rows(self._shapes.with_ranks)}

@@ -3,7 +3,6 @@
 from router import work
 from router.api.http.bodies import Body, Ids
 from router.api.http.chat import Conversation
-from router.api.http.dialect import check_model
 from router.api.http.encoding import Array, Text
 from router.requests.validation import ServedModel, checked_ids, within
 from router.text.vocabulary import Vocabulary
@@ -52,7 +51,7 @@ def _check_length(text: str) -> None:
 
 
 def _vocabulary(asked: str | None, model: ServedModel) -> Vocabulary:
-    check_model(asked, model)
+    model.adapter(asked)  # an adapter has its model's tokenizer
     if model.vocabulary is None:
         raise InvalidRequestError(f"{model.name} has no tokenizer.json. Add one to its folder.")
     return model.vocabulary

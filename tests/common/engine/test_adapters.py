@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -31,16 +32,14 @@ def load(engine, digest, folder):
 
 
 @torch.inference_mode()
-def run(engine, adapters, bounds=(0, len(PROMPT))):
+def run(engine, adapters, bounds=(0, 40)):
     """The logits of the prompt under each adapter, all in one batch, from one step between each two bounds."""
     steps = []
-    for start, stop in zip(bounds, bounds[1:], strict=False):
-        sequences = [
-            SequenceRows(range(start, stop), stop, range(3 * at, 3 * at + 3), start, adapter=adapter)._replace(
-                state=StatePages(at if start else -1, at)
-            )
-            for at, adapter in enumerate(adapters)
-        ]
+    for start, stop in pairwise(bounds):
+        sequences = []
+        for at, adapter in enumerate(adapters):
+            pages, state = range(3 * at, 3 * at + 3), StatePages(at if start else -1, at)
+            sequences.append(SequenceRows(range(start, stop), stop, pages, start, state=state, adapter=adapter))
         hidden = engine.forward(sequences, torch.tensor(PROMPT[start:stop] * len(adapters)))
         steps.append(torch.stack([engine.head.logits(own).clone() for own in hidden.chunk(len(adapters))]))
     return torch.cat(steps, 1)
