@@ -10,6 +10,8 @@ import torch
 
 from common.cache.pages import StatePages
 from common.engine.adapters import check_adapter
+from common.engine.backends.backend import reference_backend
+from common.engine.backends.device import Device
 from common.engine.batch import SequenceRows
 from common.engine.loading.stored import StoredTensor
 from splitfill.errors import StartupError
@@ -112,6 +114,18 @@ def test_a_quantised_base(twins, tmp_path):
 def test_a_family_on_transformers_layers(tmp_path, model_type):
     model = any_tiny.write(tmp_path / "model", model_type)
     assert_serves(model, [write_adapter(tmp_path / "adapter", model)], model_impl="transformers")
+
+
+@pytest.mark.parametrize(("family", "targets"), [("llama", "all-linear"), ("deepseek-v3", MLA)])
+def test_torchs_products_which_a_card_uses(tiny, tmp_path, monkeypatch, family, targets):
+    folder, logits = write_adapter(tmp_path, tiny(family), target_modules=targets), {}
+    for dtype in torch.float32, torch.bfloat16:
+        monkeypatch.setattr("decode_worker.engine.open_backend", lambda *_, own=dtype: reference_backend(Device(), own))
+        load(engine := decode_parts(tiny(family)).engine, "a", folder)
+        logits[dtype] = run(engine, ["a", "", "a"])
+    exact, rounded = logits.values()
+    assert_matches(exact[2], folder)
+    assert (rounded[2] - exact[2]).abs().median() < (exact[1] - exact[2]).abs().median() / 5
 
 
 @pytest.fixture(scope="module")
