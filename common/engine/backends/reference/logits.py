@@ -36,8 +36,13 @@ class LogitOps:
     def summarise(self, logits: Tensor, targets: Tensor, rank: bool, entropy: bool) -> RowSummary:
         """Logits are float32 and may be minus infinity. A row with a NaN gets a NaN log_sum."""
         run = max(1, _RUN_BYTES // (4 * logits.shape[1]))
-        parts = map(_summarise, torch.split(logits, run), torch.split(targets, run))
-        peak, log_sum, peaks, ranks, entropies = map(torch.cat, zip(*parts, strict=True))
+        # Made first: a result that outlived its run would sit in the hole that the next run's temporaries need.
+        peak, log_sum, entropies = logits.new_empty(3, len(logits))
+        ranks = logits.new_empty(len(logits), dtype=torch.int32)
+        peaks = logits.new_empty(len(logits), -(-logits.shape[1] // ID_GROUP))
+        for first in range(0, len(logits), run):
+            at = slice(first, first + run)
+            peak[at], log_sum[at], peaks[at], ranks[at], entropies[at] = _summarise(logits[at], targets[at])
         return RowSummary(peak, log_sum, peaks, ranks if rank else None, entropies if entropy else None)
 
     def top_ids(self, logits: Tensor, group_peaks: Tensor, k: int) -> Tensor:
