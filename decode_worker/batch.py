@@ -63,6 +63,10 @@ class Batch:
         return self._holders.keys()
 
     @property
+    def jobs(self) -> list[tuple[Job, bool]]:
+        return [(holder.job, holder.has_output) for holder in self._holders.values()]
+
+    @property
     def unfilled(self) -> list[Job]:
         return [holder.job for holder in self._holders.values() if holder.reservation]
 

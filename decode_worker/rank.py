@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from common.cache.pages import Shard
+from common.engine.loading.live import LiveEngine
 from common.group.collectives import Collectives
 from common.group.rank import Rank, Results
 from common.group.thread import ModelThread
@@ -25,8 +26,8 @@ class DecodeRank(Rank[GroupPlan]):
         ranks, device = assignment.settings.decode_ranks, parts.engine.device
         self._engine, self._strategy, self._number, self._inbox = parts.engine, parts.strategy, assignment.rank, Inbox()
         flags = {"--decode-ranks": ranks, "--shard-weights": assignment.settings.shard_weights}
-        codec = PlanCodec(self._number, self._inbox)
-        super().__init__(thread, codec, ranks, parts.identity, flags, device.torch, device.card_id)
+        codec, live = PlanCodec(self._number, self._inbox), LiveEngine(parts.engine)
+        super().__init__(thread, codec, ranks, parts.identity, flags, device.torch, device.card_id, live)
         self._writers = [PlanCodec(rank) for rank in range(1, ranks)]
         self._peers: Collectives | None = None
         self._faults: list[Event] = []

@@ -57,6 +57,9 @@ class DecodeScheduler:
     def flush_cache(self) -> None:
         """Decode keeps no pages beyond their leases."""
 
+    def jobs(self) -> list[tuple[Job, bool]]:
+        return [(job, False) for job in self._waiting] + [each for batch in self.batches for each in batch.jobs]
+
     def load(self) -> Load:
         """Its pages are those of the fullest rank."""
         running = sum(len(batch.leases) for batch in self.batches)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from common.engine.loading.live import LiveEngine
 from common.group.collectives import Collectives
 from common.group.rank import Rank, Results
 from common.group.thread import ModelThread
@@ -21,13 +22,13 @@ class PrefillRank(Rank[Plan]):
     _runner: PrefillRunner
 
     def __init__(self, parts: PrefillParts, thread: ModelThread, settings: Settings) -> None:
-        device = parts.engine.device
+        device, live = parts.engine.device, LiveEngine(parts.engine)
         flags = {
             "--cp": settings.cp,
             "--prefix-cache": settings.prefix_cache,
             "--shard-weights": settings.shard_weights,
         }
-        super().__init__(thread, PlanCodec(), settings.cp, parts.identity, flags, device.torch, device.card_id)
+        super().__init__(thread, PlanCodec(), settings.cp, parts.identity, flags, device.torch, device.card_id, live)
         self._parts, self._caching, self._meter = parts, settings.prefix_cache, Meter(parts.engine)
         self._shipper = Shipper(lambda: self.on_status())
 

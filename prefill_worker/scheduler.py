@@ -66,6 +66,9 @@ class PrefillScheduler:
         for prompt in self._running.values():
             prompt.publishes = False
 
+    def jobs(self) -> list[tuple[Job, bool]]:
+        return [(prompt.job, False) for prompt in (*self._waiting, *self._running.values())]
+
     def load(self) -> Load:
         cached = self._cache.idle_pages
         return Load(len(self._running), len(self._waiting), self._pages.used - cached, cached)

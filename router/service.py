@@ -11,6 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from common.checkpoint import Checkpoint
 from common.checkpoint.tokenizer import read_tokenizer
+from common.net.bundles import Bundles
 from common.net.intake import Intake
 from common.net.links import listening, new_server, until_one_ends
 from common.net.security import public_guard
@@ -28,8 +29,9 @@ from router.requests.defaults import read_defaults
 from router.requests.validation import ServedModel
 from router.text.chat_template import ChatTemplate
 from router.text.vocabulary import Vocabulary
+from router.updates.cluster import Updates
 from splitfill._addresses import join_address
-from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
+from splitfill._internal.cluster_pb2_grpc import add_BundlesServicer_to_server, add_IntakeServicer_to_server
 from splitfill.errors import SplitfillError, StartupError, UnavailableError
 from splitfill.settings import Assignment, Settings
 
@@ -56,19 +58,22 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)
     budget = Budget((settings.memory_budget_mib or 0) << 20 or default_bytes(), settings.max_requests)
     calls = Calls(model, dispatcher, budget, settings.request_timeout)
+    updates = Updates(dispatcher, settings.name, checkpoint.config) if settings.allow_updates else None
 
     async with AsyncExitStack() as servers:
-        intake, public = new_server(), public_server(calls, guard, settings)
+        intake, public = new_server(), public_server(calls, updates, guard, settings)
         add_IntakeServicer_to_server(_intake(dispatcher), intake)
+        add_BundlesServicer_to_server(updates.bundles if updates else Bundles(), intake)
         await servers.enter_async_context(listening(intake, assignment.address))
         public_address = join_address(settings.host, settings.grpc_port)
         _, health = await servers.enter_async_context(listening(public, public_address, guard))
         if settings.http:
             from router.api.http.server import serving_http  # a router for gRPC alone needs no HTTP library
 
-            await servers.enter_async_context(serving_http(calls, settings, _GRACE_S))
+            await servers.enter_async_context(serving_http(calls, updates, settings, _GRACE_S))
         await until_one_ends(
             discovery.run(),
+            *([updates.run()] if updates else []),
             open_files.watch(),
             _keep_time(calls, health, lifecycle, launched=assignment.status_fd is not None),
             _drain(calls, lifecycle, settings.drain_timeout),

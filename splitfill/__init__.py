@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from splitfill._launch.local import LocalCluster
 from splitfill.errors import (
+    AbortedError,
     AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
@@ -18,7 +19,7 @@ from splitfill.settings import Settings
 if TYPE_CHECKING:
     from splitfill.client import AsyncClient, Client
     from splitfill.options import Sampling, ScoreOptions
-    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage
+    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage, VersionSpan
 else:
 
     def __getattr__(name: str) -> object:
@@ -33,6 +34,7 @@ else:
 
 
 __all__ = [
+    "AbortedError",
     "AsyncClient",
     "AuthenticationError",
     "Choice",
@@ -53,4 +55,5 @@ __all__ = [
     "StartupError",
     "UnavailableError",
     "Usage",
+    "VersionSpan",
 ]

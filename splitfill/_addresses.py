@@ -22,14 +22,14 @@ def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def is_loopback(host: str) -> bool:
-    """Whether connecting to this host stays on this machine, going by its spelling alone."""
+def is_loopback(host: str, listening: bool = False) -> bool:
+    """Whether connecting to this host, or `listening` on it, stays on this machine, going by its spelling alone."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         return f".{host.lower()}".removesuffix(".").endswith(".localhost")
     address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
+    return address.is_loopback or (address.is_unspecified and not listening)
 
 
 def look_up(host: str) -> list[str]:

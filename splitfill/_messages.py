@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
@@ -12,13 +13,14 @@ from numpy.typing import NDArray
 
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
-from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, Scores, Usage
+from splitfill.results import Choice, ContinuationScores, FinishReason, Generation, LabelScores, Scores, Usage, VersionSpan
 from splitfill.v1 import inference_pb2 as pb
 
 SCORE_MODES = {"raw": pb.SCORE_MODE_RAW, "tempered": pb.SCORE_MODE_TEMPERED, "sampled": pb.SCORE_MODE_SAMPLED}
-FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
+FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_ABORT: "abort",
 }
 # They can be iterated, but what comes out is not what was meant, or not in its order.
 _NOT_LISTS = (str, bytes, bytearray, Mapping, Set)
@@ -193,10 +195,17 @@ def _generation(request: pb.GenerateRequest, parts: list[pb.Part]) -> Generation
                 text="".join(text for span in spans for text in span.texts),
                 finish_reason=FINISH_REASONS.get(pieces[-1].finish_reason),
                 scores=_scores(spans, request.output_scores) if request.HasField("output_scores") else None,
+                weight_versions=tuple(_weight_versions(pieces)),
             )
         )
     scores = _scores(prompt, request.prompt_scores) if prompt and request.HasField("prompt_scores") else None
     return Generation(_column(prompt, "token_ids", np.int32), scores, choices, usage)
+
+
+def _weight_versions(pieces: list[pb.Output]) -> Iterator[VersionSpan]:
+    end = 0
+    for version, run in groupby((each for each in pieces if each.span.token_ids), lambda each: each.weight_version):
+        yield VersionSpan(version, end, end := end + sum(len(piece.span.token_ids) for piece in run))
 
 
 def _column(spans: list[pb.Span], name: str, dtype: Any) -> NDArray[Any]:

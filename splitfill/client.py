@@ -2,19 +2,24 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from dataclasses import replace
+from os import PathLike, fspath
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
 from splitfill import _messages
 from splitfill._channels import client_tls, open_async_channel, open_channel
+from splitfill._tensors import NamedTensors, WeightPieces
 from splitfill.errors import InvalidRequestError, SplitfillError, UnavailableError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
 from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
 from splitfill.v1 import inference_pb2 as pb
-from splitfill.v1.inference_pb2_grpc import InferenceStub
+from splitfill.v1.inference_pb2_grpc import InferenceStub, TrainingStub
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
+PauseMode = Literal["abort", "wait", "keep", "recompute"]
+Folder = str | PathLike[str]
 
 
 class PromptArguments(TypedDict, total=False):
@@ -50,7 +55,7 @@ class Client:
     ) -> None:
         self._address, self._timeout = _checked_address(address), timeout
         self._channel = open_channel(address, api_key, client_tls(tls, tls_ca))
-        self._stub = InferenceStub(self._channel)
+        self._stub, self._training = InferenceStub(self._channel), TrainingStub(self._channel)
 
     def score(self, prompt: Prompt, options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]) -> Scores:
         return self.score_batch([prompt], options, **arguments)[0]
@@ -79,7 +84,7 @@ class Client:
         request = _generate_request([prompt], sampling, arguments)
         with _calling(self._stub.Generate(request, timeout=self._timeout), self._address) as replies:
             for reply in replies:
-                yield _messages.fold(request, reply.parts)[0]
+                yield replace(_messages.fold(request, reply.parts)[0], request_id=reply.request_id)
 
     def score_continuations(
         self, context: Prompt, continuations: Sequence[Prompt], **arguments: Unpack[PromptArguments]
@@ -107,6 +112,35 @@ class Client:
         with _translated(self._address):
             return _model_info(self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout))
 
+    def update_weights(self, named_tensors: NamedTensors | Folder, version: str | int = "") -> str:
+        """Sends tensors by their names in the checkpoint, or names a folder on the router's machine.
+
+        Those that are left out stay as they are. Returns the version, once the whole cluster serves it.
+        """
+        if isinstance(named_tensors, str | PathLike):
+            request = pb.LoadWeightsRequest(folder=fspath(named_tensors), version=str(version))
+            return str(self._change(self._training.LoadWeights, request).version)
+        with WeightPieces(named_tensors, str(version)) as pieces:
+            return str(self._change(self._training.UpdateWeights, pieces).version)
+
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """New requests wait for `resume`. Open ones end now, finish first, or freeze and keep or recompute their KV."""
+        self._change(self._training.Pause, pb.PauseRequest(mode=mode))
+
+    def resume(self) -> None:
+        self._change(self._training.Resume, pb.ResumeRequest())
+
+    def abort(self, request_id: str | None = None) -> None:
+        """Ends that request, or all, with the tokens that they have."""
+        self._change(self._training.Abort, pb.AbortRequest(request_ids=[] if request_id is None else [request_id]))
+
+    def load_adapter(self, name: str, folder: Folder) -> None:
+        """From a PEFT folder on the router's machine. It replaces an adapter of that name."""
+        self._change(self._training.LoadAdapter, pb.LoadAdapterRequest(name=name, folder=fspath(folder)))
+
+    def unload_adapter(self, name: str) -> None:
+        self._change(self._training.UnloadAdapter, pb.UnloadAdapterRequest(name=name))
+
     def close(self) -> None:
         self._channel.close()
 
@@ -115,6 +149,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _change(self, method: Any, request: object) -> Any:
+        with _translated(self._address):
+            return method(request, timeout=self._timeout)
 
     def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
         return [part for reply in self._all(self._stub.Generate, request) for part in reply.parts]
@@ -138,7 +176,7 @@ class AsyncClient:
     ) -> None:
         self._address, self._timeout = _checked_address(address), timeout
         self._channel = open_async_channel(address, api_key, client_tls(tls, tls_ca))
-        self._stub = InferenceStub(self._channel)
+        self._stub, self._training = InferenceStub(self._channel), TrainingStub(self._channel)
 
     async def score(
         self, prompt: Prompt, options: ScoreOptions | None = None, **arguments: Unpack[ScoreArguments]
@@ -168,7 +206,7 @@ class AsyncClient:
         request = _generate_request([prompt], sampling, arguments)
         with _calling(self._stub.Generate(request, timeout=self._timeout), self._address) as replies:
             async for reply in replies:
-                yield _messages.fold(request, reply.parts)[0]
+                yield replace(_messages.fold(request, reply.parts)[0], request_id=reply.request_id)
 
     async def score_continuations(
         self, context: Prompt, continuations: Sequence[Prompt], **arguments: Unpack[PromptArguments]
@@ -194,6 +232,28 @@ class AsyncClient:
         with _translated(self._address):
             return _model_info(await self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout))
 
+    async def update_weights(self, named_tensors: NamedTensors | Folder, version: str | int = "") -> str:
+        if isinstance(named_tensors, str | PathLike):
+            request = pb.LoadWeightsRequest(folder=fspath(named_tensors), version=str(version))
+            return str((await self._change(self._training.LoadWeights, request)).version)
+        with WeightPieces(named_tensors, str(version)) as pieces:
+            return str((await self._change(self._training.UpdateWeights, pieces)).version)
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        await self._change(self._training.Pause, pb.PauseRequest(mode=mode))
+
+    async def resume(self) -> None:
+        await self._change(self._training.Resume, pb.ResumeRequest())
+
+    async def abort(self, request_id: str | None = None) -> None:
+        await self._change(self._training.Abort, pb.AbortRequest(request_ids=[] if request_id is None else [request_id]))
+
+    async def load_adapter(self, name: str, folder: Folder) -> None:
+        await self._change(self._training.LoadAdapter, pb.LoadAdapterRequest(name=name, folder=fspath(folder)))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._change(self._training.UnloadAdapter, pb.UnloadAdapterRequest(name=name))
+
     async def close(self) -> None:
         await self._channel.close()
 
@@ -202,6 +262,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _change(self, method: Any, request: object) -> Any:
+        with _translated(self._address):
+            return await method(request, timeout=self._timeout)
 
     async def _parts(self, request: pb.GenerateRequest) -> list[pb.Part]:
         return [part for reply in await self._all(self._stub.Generate, request) for part in reply.parts]

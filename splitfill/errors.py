@@ -38,6 +38,13 @@ class NotFoundError(SplitfillError):
     http_status = 404
 
 
+class AbortedError(SplitfillError):
+    """An abort ended the request before its prompt was scored."""
+
+    grpc_status = "ABORTED"
+    http_status = 409
+
+
 class StalledError(SplitfillError):
     """The client stopped sending its request."""
 

@@ -1,10 +1,20 @@
 """What the client returns."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class VersionSpan(NamedTuple):
+    """The weights that made `token_ids[start:end]`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,9 @@ class Choice:
     token_ids: NDArray[np.int32]
     text: str
     # None on all pieces but the last.
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
     scores: Scores | None
+    weight_versions: tuple[VersionSpan, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +85,8 @@ class Generation:
     choices: list[Choice]
     # In a stream, None on all updates but the last.
     usage: Usage | None
+    # Set in a stream, for `abort`.
+    request_id: str = ""
 
     @property
     def text(self) -> str:

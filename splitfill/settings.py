@@ -6,6 +6,7 @@ import re
 from dataclasses import Field, asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
+from splitfill._addresses import is_loopback
 from splitfill.errors import StartupError
 
 MOST_RANKS = 128
@@ -96,12 +97,15 @@ class Settings:
         1, "Ranks in each decode worker. A request belongs to one of them.", min=1, max=MOST_RANKS
     )
     shard_weights: bool = _flag(False, "Divide the experts, or else the dense MLPs, among the ranks of each worker.")
+    allow_updates: bool = _flag(False, "Let clients change the weights and adapters, pause, and abort requests.")
 
     def __post_init__(self) -> None:
         _check_each(self)
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
                 raise StartupError(f"--allowed-origins has {origin!r}. Give SCHEME://HOST[:PORT] without a path, or *.")
+        if self.allow_updates and not self.api_key and not is_loopback(self.host, listening=True):
+            raise StartupError(f"--allow-updates on {self.host} would let anyone replace the model. Add --api-key.")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key go together. Give both.")
         if len({bool(self.cluster_tls_cert), bool(self.cluster_tls_key), bool(self.cluster_tls_ca)}) > 1:
@@ -179,7 +183,7 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins chat_template",
+    "idle_timeout allowed_origins chat_template allow_updates",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",
     ("router", "prefill"): "prefix_cache",

@@ -15,6 +15,7 @@ from common.protocol.messages import Event, Fragment
 from common.runtime.process import Lifecycle, PeerLostError
 from splitfill._addresses import join_address, look_up, split_address
 from splitfill._internal import group_pb2 as pb
+from splitfill._internal.cluster_pb2 import Chore, Verdict
 from splitfill._internal.group_pb2_grpc import GroupStub
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
@@ -33,7 +34,8 @@ class Follower(Generic[Plan]):
         self._assignment, self._lifecycle, self._rank, self._pool = assignment, lifecycle, rank, pool
         # The leader has at most two steps in flight, which bounds both.
         self._running: asyncio.Queue[asyncio.Future[Results]] = asyncio.Queue(2)
-        self._finished: Outbox[Results] = Outbox()
+        self._finished: Outbox[Results | Verdict] = Outbox()
+        self._chores: asyncio.Queue[Chore] = asyncio.Queue()
         rank.on_status = self._finished.wake
 
     async def serve(self) -> None:
@@ -47,7 +49,7 @@ class Follower(Generic[Plan]):
         try:
             async with connect(address) as channel:
                 stream = GroupStub(channel).Join()
-                await until_one_ends(self._report(stream), self._obey(stream, address), self._collect())
+                await until_one_ends(self._report(stream), self._obey(stream, address), self._collect(), self._do_chores())
         except LINK_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 raise StartupError(f"The leader at {name} refuses this rank. {describe(error)}") from None
@@ -59,9 +61,11 @@ class Follower(Generic[Plan]):
         identity = wire.write_identity(self._rank.presented())
         await stream.write(pb.RankReport(rank=self._assignment.rank, identity=identity, pool=self._pool))
         while True:
-            steps, status = await self._finished.take(), self._rank.status()
+            done, status = await self._finished.take(), self._rank.status()
             status.stopping = self._lifecycle.stopping.is_set()
-            await stream.write(pb.RankReport(steps=map(_write_results, steps), status=status))
+            steps = [_write_results(each) for each in done if isinstance(each, list)]
+            verdicts = [each for each in done if isinstance(each, Verdict)]
+            await stream.write(pb.RankReport(steps=steps, status=status, verdicts=verdicts))
 
     async def _obey(self, stream: Any, address: str) -> None:
         rank, orders = self._rank, heard(stream)
@@ -73,6 +77,18 @@ class Follower(Generic[Plan]):
         async for order in orders:
             if order.HasField("plan"):
                 self._running.put_nowait(rank.launch(rank.codec.read(order.plan)))
+            elif order.HasField("chore"):
+                self._chores.put_nowait(order.chore)
+
+    async def _do_chores(self) -> None:
+        async def do(chore: Chore) -> None:
+            verdict = await self._rank.updates.run(chore)
+            verdict.number = chore.number
+            self._finished.put(verdict)
+
+        async with asyncio.TaskGroup() as chores:  # side by side, since steps may wait for one while another copies
+            while True:
+                chores.create_task(do(await self._chores.get()))
 
     async def _collect(self) -> None:
         while True:

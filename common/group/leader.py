@@ -1,6 +1,7 @@
 """Rank 0: it talks to routers, plans every step, and keeps the group together."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, Generic
 import grpc
 
 from common.cache.pages import Shard
+from common.group.broadcasts import Broadcasts
 from common.group.rank import Plan, Rank, Results
 from common.group.rendezvous import meet, open_store
 from common.net.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
@@ -17,7 +19,12 @@ from common.protocol.messages import Identity, first_difference, weight_version
 from common.runtime.process import Lifecycle, PeerLostError
 from common.runtime.worker import Scheduler, Worker
 from splitfill._internal import group_pb2 as pb
-from splitfill._internal.cluster_pb2_grpc import add_WorkerServicer_to_server
+from splitfill._internal.cluster_pb2 import Chore, Verdict
+from splitfill._internal.cluster_pb2_grpc import (
+    add_BroadcastsServicer_to_server,
+    add_BundlesServicer_to_server,
+    add_WorkerServicer_to_server,
+)
 from splitfill._internal.group_pb2_grpc import GroupServicer, add_GroupServicer_to_server
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
@@ -30,6 +37,8 @@ class _Follower:
     orders: Outbox[pb.Order] = field(default_factory=Outbox)
     # One for each plan that it has yet to answer.
     steps: deque[asyncio.Future[Results]] = field(default_factory=deque)
+    # By the number of the chore.
+    verdicts: dict[int, asyncio.Future[Verdict]] = field(default_factory=dict)
 
 
 class Leader(GroupServicer, Generic[Plan]):
@@ -45,11 +54,14 @@ class Leader(GroupServicer, Generic[Plan]):
     ) -> None:
         """`hear` is told each status of each rank."""
         self._assignment, self._lifecycle, self._rank, self._hear = assignment, lifecycle, rank, hear
-        self.worker: Worker[Plan, Results] = Worker(progress, lifecycle, assignment.settings.drain_timeout)
+        self.worker: Worker[Plan, Results] = Worker(progress, lifecycle, assignment.settings.drain_timeout, self._do)
         self.worker.rank_work = lambda: tuple(each.work for each in self._statuses if each.HasField("work"))
         self.server = new_server()
         add_WorkerServicer_to_server(self.worker, self.server)
         add_GroupServicer_to_server(self, self.server)
+        add_BundlesServicer_to_server(rank.updates.bundles, self.server)
+        add_BroadcastsServicer_to_server(Broadcasts(rank.device), self.server)
+        self._chores = itertools.count()
         self._followers: dict[int, _Follower] = {}
         self._everyone_joined = asyncio.Event()
         self._broken: asyncio.Future[None] = asyncio.Future()
@@ -112,6 +124,15 @@ class Leader(GroupServicer, Generic[Plan]):
             answers.append(follower.steps[-1])
         return asyncio.create_task(_joined([self._rank.launch(plan), *answers]))
 
+    async def _do(self, chore: Chore) -> Verdict:
+        """The first fault that any rank finds, or else the leader's verdict."""
+        chore.number, verdicts = next(self._chores), []
+        for follower in self._followers.values() if chore.kind != Chore.SURVEY else ():
+            follower.orders.put(pb.Order(chore=chore))
+            verdicts.append(follower.verdicts.setdefault(chore.number, asyncio.Future()))
+        own = await self._rank.updates.run(chore)
+        return next((each for each in [own, *await asyncio.gather(*verdicts)] if each.refusal or each.failure), own)
+
     def _note_status(self, number: int, status: pb.RankStatus) -> None:
         if status.congested != self._statuses[number].congested:
             self.worker.wake()
@@ -125,6 +146,9 @@ class Leader(GroupServicer, Generic[Plan]):
     async def _listen(self, number: int, reports: Any) -> None:
         async for report in reports:
             self._note_status(number, report.status)
+            for verdict in report.verdicts:
+                if not (asked := self._followers[number].verdicts.pop(verdict.number)).cancelled():
+                    asked.set_result(verdict)
             for results in report.steps:
                 if not (step := self._followers[number].steps.popleft()).cancelled():
                     step.set_result(

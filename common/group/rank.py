@@ -9,6 +9,7 @@ import torch
 
 from common.group.collectives import Collectives
 from common.group.thread import ModelThread
+from common.group.updates import Live, RankUpdates
 from common.protocol.messages import Event, Fragment, Identity
 from splitfill._internal import group_pb2 as pb
 
@@ -34,10 +35,12 @@ class Rank(ABC, Generic[Plan]):
         flags: Mapping[str, object],
         device: torch.device,
         card_id: str,
+        live: Live,
     ) -> None:
         """`flags` are the settings that all `ranks` must share, beside the fingerprint."""
         self.thread, self.codec, self.ranks, self.device, self.card_id = thread, codec, ranks, device, card_id
         self.identity, self._flags = identity, {**flags, "--device": device.type}
+        self.updates = RankUpdates(thread, live)
         # The group replaces this. The rank calls it when its status has news.
         self.on_status: Callable[[], None] = lambda: None
 

@@ -48,11 +48,15 @@ def meet(store: dist.Store, shard: Shard, device: torch.device, card_id: str) ->
     return peers
 
 
-def _use_interface_towards(host: str, port: int) -> None:
-    """Left to themselves, gloo and NCCL may pick one that the other hosts cannot reach."""
+def own_address_towards(host: str, port: int) -> str:
     with socket.socket(family_of(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # chooses a route, and sends nothing
-        own = probe.getsockname()[0]
+        return str(probe.getsockname()[0])
+
+
+def _use_interface_towards(host: str, port: int) -> None:
+    """Left to themselves, gloo and NCCL may pick one that the other hosts cannot reach."""
+    own = own_address_towards(host, port)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == own for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

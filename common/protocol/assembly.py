@@ -34,6 +34,15 @@ class Assembler:
     def complete(self) -> bool:
         return self.released >= self.positions.stop
 
+    @property
+    def covered(self) -> int:
+        """Where the prefix without gaps ends, released or not."""
+        ahead = self._covered[self.released - self.positions.start :]
+        if not len(ahead):
+            return self.released
+        gap = int(ahead.argmin())
+        return self.released + (len(ahead) if ahead[gap] else gap)
+
     def write(self, fragment: Fragment) -> None:
         """Takes duplicates and empty fragments, and drops those of older attempts."""
         positions = fragment.positions
@@ -54,11 +63,7 @@ class Assembler:
 
     def release(self) -> range:
         """Makes the covered prefix final, and returns the positions that this added."""
-        before = self.released
-        ahead = self._covered[before - self.positions.start :]
-        if len(ahead):
-            gap = int(ahead.argmin())
-            self.released += len(ahead) if ahead[gap] else gap
+        before, self.released = self.released, self.covered
         return range(before, self.released)
 
     def read(self, start: int, stop: int) -> Records:

@@ -26,10 +26,12 @@ class Fragment(NamedTuple):
     positions: range
     columns: Columns
     records: Records
+    # The weights that made it, as a decode worker names them once they have been updated. Otherwise, its job's.
+    version: str = ""
 
     @property
     def size_bytes(self) -> int:
-        return _HEADER_BYTES + len(self.lease.request) + self.records.nbytes
+        return _HEADER_BYTES + len(self.lease.request) + self.records.nbytes + 4 * len(self.version)
 
     def pieces(self) -> Iterator["Fragment"]:
         rows = max(1, FRAME_BYTES // self.records.itemsize)
@@ -76,6 +78,7 @@ class Outcome(IntEnum):
     RETRACTED = 5  # decode took back the pages of a choice, or of the whole lease
     UNDELIVERED = 6  # prefill lost its link to the destination
     FAILED = 7  # the request is at fault, and another attempt would fare no better
+    OUTDATED = 8  # the worker has dropped the job, since its weights or its adapter have been replaced
 
 
 class Event(NamedTuple):
@@ -161,6 +164,8 @@ class Load(NamedTuple):
     draining: bool = False
     # For each rank of a prefill group, the fields of a RankWork.
     ranks: tuple[dict[str, float], ...] = ()
+    update_error: str = ""
+    failed_stamp: int = 0
 
 
 def not_finite(lease: Lease, position: int) -> Event:

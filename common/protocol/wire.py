@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.ledger import Abort, Entry
 from common.protocol.messages import (
     Action,
     Cancel,
@@ -143,13 +144,14 @@ def write_fragment(fragment: Fragment) -> pb.Fragment:
         positions=write_positions(fragment.positions),
         columns=pb.Columns(**fragment.columns._asdict()),
         records=fragment.records.tobytes(),
+        version=fragment.version,
     )
 
 
 def read_fragment(message: pb.Fragment) -> Fragment:
     columns, positions = _read_columns(message.columns), read_positions(message.positions)
     records = _read_array(message.records, columns.dtype, len(positions))
-    return Fragment(read_lease(message.lease), message.choice, positions, columns, records)
+    return Fragment(read_lease(message.lease), message.choice, positions, columns, records, message.version)
 
 
 def write_frame(frame: KvFrame) -> pb.KvFrame:
@@ -204,6 +206,22 @@ def read_control(message: pb.Control) -> Control:
         return Control(message.issuer, message.number, Action(message.action))
     except ValueError as error:
         raise ProtocolError(str(error)) from None
+
+
+def write_entry(entry: Entry) -> pb.Entry:
+    return pb.Entry(**entry._asdict())
+
+
+def read_entry(message: pb.Entry) -> Entry:
+    return Entry(*(getattr(message, name) for name in Entry._fields))
+
+
+def write_abort(abort: Abort) -> pb.Abort:
+    return pb.Abort(**abort._asdict())
+
+
+def read_abort(message: pb.Abort) -> Abort:
+    return Abort(message.nonce, tuple(message.request_ids))
 
 
 def write_identity(identity: Identity) -> pb.Identity:

@@ -2,18 +2,19 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from common.net.links import Outbox
 from common.protocol import wire
 from common.protocol.job_codec import JobReader
 from common.protocol.jobs import Job
-from common.protocol.messages import Action, Cancel, Control, Event, Fragment, Load
+from common.protocol.ledger import WEIGHTS, Abort, Entry, Ledger
+from common.protocol.messages import Action, Cancel, Control, Event, Fragment, Identity, Load, Outcome
 from splitfill._internal import cluster_pb2 as pb
 
-# A control in an outbox acknowledges that control.
-Item = Event | Fragment | Control
+# A control in an outbox acknowledges that control, and an entry says that it is applied.
+Item = Event | Fragment | Control | Entry | Abort
 # A control that is older than this many is carried out again if its router repeats it, which does no harm.
 _REMEMBERED_CONTROLS = 1024
 
@@ -23,6 +24,10 @@ class Obeying(Protocol):
     def cancel(self, cancel: Cancel) -> None: ...
     def drop_owner(self, owner: int) -> None: ...
     def flush_cache(self) -> None: ...
+
+    def jobs(self) -> list[tuple[Job, bool]]:
+        """All that it has, each with whether it has begun to give output."""
+        ...
 
 
 class Routers:
@@ -36,11 +41,20 @@ class Routers:
         self._readers: dict[int, JobReader] = {}
         self._owners = itertools.count(1)
         self._carried_out: deque[Control] = deque(maxlen=_REMEMBERED_CONTROLS)
+        # The entries that the worker has applied, the newer ones that it has been sent, and where their bundles are.
+        self.ledger = Ledger()
+        self.owed: dict[str, Entry] = {}
+        self.holders: Sequence[str] = ()
 
     def attach(self) -> int:
         owner = next(self._owners)
         self.outboxes[owner], self._readers[owner] = self._new_outbox(self._wake), JobReader()
         return owner
+
+    def hello(self, identity: Identity) -> pb.Report:
+        """A stream's first message."""
+        entries = map(wire.write_entry, self.ledger.entries.values())
+        return pb.Report(identity=wire.write_identity(identity), entries=entries)
 
     def detach(self, owner: int, scheduler: Obeying) -> None:
         del self.outboxes[owner], self._readers[owner]
@@ -53,15 +67,42 @@ class Routers:
                 _carry_out(control, scheduler)
                 self._carried_out.append(control)
             self.outboxes[owner].put(control, control.size_bytes)
-        for job in commands.jobs:
-            scheduler.add(self._readers[owner].read(job, owner))
+        for entry in map(wire.read_entry, commands.entries):
+            self.holders = list(commands.holders)
+            if entry > self.owed.get(entry.key, self.ledger[entry.key]):
+                self.owed[entry.key] = entry
+        for abort in commands.aborts:
+            self.tell_all(wire.read_abort(abort))
+        for message in commands.jobs:
+            if self._is_outdated(job := self._readers[owner].read(message, owner)):
+                self.emit(job, Event(job.lease, Outcome.OUTDATED))
+            else:
+                scheduler.add(job)
         for cancel in commands.cancels:
             scheduler.cancel(wire.read_cancel(cancel))
         if commands.ListFields():
             self._wake()
 
+    def applied(self, entry: Entry, scheduler: Obeying) -> None:
+        """The ranks have loaded it, and no step is in flight. Routers reopen the jobs that it has outdated."""
+        if self.owed.get(entry.key) == entry:
+            del self.owed[entry.key]
+        replaced = self.ledger[entry.key].bundle not in ("", entry.bundle)
+        new_weights = entry.key == WEIGHTS and entry.value != self.ledger.weights.value
+        self.ledger.merge(entry)
+        self.tell_all(entry)
+        if new_weights:
+            scheduler.flush_cache()
+        for job, has_output in scheduler.jobs() if new_weights or replaced else ():
+            if not self.ledger.has_adapter_of(job) or (new_weights and not (entry.keeps_kv and has_output)):
+                scheduler.cancel(Cancel(job.lease))
+                self.emit(job, Event(job.lease, Outcome.OUTDATED))
+        self._wake()
+
     def emit(self, job: Job, item: Event | Fragment) -> None:
         if outbox := self.outboxes.get(job.owner):
+            if self.ledger.weights.version and isinstance(item, Fragment):
+                item = item._replace(version=self.ledger.weights.version)
             for piece in (item,) if isinstance(item, Event) else item.pieces():
                 outbox.put(piece, piece.size_bytes)
 
@@ -69,10 +110,13 @@ class Routers:
         outbox = self.outboxes.get(job.owner)
         return outbox is not None and outbox.congested
 
-    def tell_all(self, event: Event) -> None:
-        """For a lease that the scheduler may have forgotten. Routers ignore each other's leases."""
+    def tell_all(self, item: Event | Entry | Abort) -> None:
+        """Such an event is for a lease that the scheduler may have forgotten. Routers ignore each other's leases."""
         for outbox in self.outboxes.values():
-            outbox.put(event, event.size_bytes)
+            outbox.put(item, item.size_bytes)
+
+    def _is_outdated(self, job: Job) -> bool:
+        return job.weights != self.ledger.weights.value or not self.ledger.has_adapter_of(job)
 
 
 def write_report(items: list[Item], load: Load) -> pb.Report:
@@ -81,6 +125,8 @@ def write_report(items: list[Item], load: Load) -> pb.Report:
         fragments=[wire.write_fragment(item) for item in items if isinstance(item, Fragment)],
         events=[wire.write_event(item) for item in items if isinstance(item, Event)],
         acknowledged=max((item.number for item in items if isinstance(item, Control)), default=0),
+        entries=[wire.write_entry(item) for item in items if isinstance(item, Entry)],
+        aborts=[wire.write_abort(item) for item in items if isinstance(item, Abort)],
     )
 
 

@@ -8,10 +8,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from common.net.links import HEARTBEAT_S, LINK_ERRORS, Outbox, heard, until_one_ends
 from common.net.timeouts import AwakeTimeout
-from common.protocol import wire
 from common.protocol.messages import Identity, Load
 from common.runtime.process import Lifecycle
 from common.runtime.routers import Item, Obeying, Routers, write_report
+from common.runtime.updating import RunChore, Updating
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerServicer
 
@@ -36,10 +36,13 @@ class Worker(WorkerServicer, Generic[Step, Result]):
     _scheduler: Scheduler[Step, Result]
     _identity: Identity
 
-    def __init__(self, progress: Callable[[], int], lifecycle: Lifecycle, drain_timeout_s: float) -> None:
+    def __init__(
+        self, progress: Callable[[], int], lifecycle: Lifecycle, drain_timeout_s: float, run_chore: RunChore
+    ) -> None:
         self._progress, self._lifecycle, self._drain_timeout_s = progress, lifecycle, drain_timeout_s
         self._routers = routers = Routers(self.wake)
         self.emit, self.congested, self.tell_routers = routers.emit, routers.congested, routers.tell_all
+        self._run_chore, self._updating = run_chore, Updating(routers, run_chore, self.wake)
         self.rank_work: Callable[[], tuple[Any, ...]] = tuple
         self._work = asyncio.Event()
         self._in_flight: deque[tuple[Step, Awaitable[Result]]] = deque()
@@ -59,7 +62,8 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         self._scheduler, self._identity = scheduler, identity
         self._lifecycle.fingerprint.update(identity.fingerprint)
         self._lifecycle.ready.set()
-        await until_one_ends(self._step(launch, 2 if overlap else 1), self._watch_progress(), self._drain())
+        steps = self._step(launch, 2 if overlap else 1)
+        await until_one_ends(steps, self._updating.fetch(), self._watch_progress(), self._drain())
 
     async def _drain(self) -> None:
         await self._lifecycle.stopping.wait()
@@ -73,8 +77,11 @@ class Worker(WorkerServicer, Generic[Step, Result]):
 
     async def _step(self, launch: Callable[[Step], Awaitable[Result]], depth: int) -> None:
         while True:
+            if not self._in_flight:
+                await self._updating.apply(self._scheduler)
             self._work.clear()
-            while len(self._in_flight) < depth and (step := self._scheduler.plan()) is not None:
+            held = self._routers.ledger.frozen or self._updating.ready
+            while not held and len(self._in_flight) < depth and (step := self._scheduler.plan()) is not None:
                 self._in_flight.append((step, launch(step)))
             if self._in_flight:
                 step, result = self._in_flight[0]
@@ -96,22 +103,28 @@ class Worker(WorkerServicer, Generic[Step, Result]):
 
     async def Attach(self, _: Any, context: Any) -> None:  # type: ignore[override]
         await self._lifecycle.ready.wait()
-        owner = self._routers.attach()
+        owner, hello = self._routers.attach(), self._routers.hello(self._identity)
         try:
-            await until_one_ends(self._obey(context, owner), self._report(context, self._routers.outboxes[owner]))
+            await until_one_ends(self._obey(context, owner), self._report(context, hello, self._routers.outboxes[owner]))
         except LINK_ERRORS:
             pass
         finally:
             self._routers.detach(owner, self._scheduler)
 
+    async def Do(self, chore: pb.Chore, _: Any) -> pb.Verdict:  # type: ignore[override]
+        await self._lifecycle.ready.wait()
+        return await asyncio.shield(self._run_chore(chore))  # its ranks answer even if the router has left
+
     async def _obey(self, context: Any, owner: int) -> None:
         async for commands in heard(context):
             self._routers.obey(owner, commands, self._scheduler)
+            if commands.entries:
+                self._updating.news.set()
 
-    async def _report(self, context: Any, outbox: Outbox[Item]) -> None:
-        await context.write(pb.Report(identity=wire.write_identity(self._identity)))
+    async def _report(self, context: Any, hello: pb.Report, outbox: Outbox[Item]) -> None:
+        await context.write(hello)
         while True:
             items = await outbox.take()
             draining = self._lifecycle.stopping.is_set()
             load = self._scheduler.load()._replace(progress=self._progress(), draining=draining, ranks=self.rank_work())
-            await context.write(write_report(items, load))
+            await context.write(write_report(items, self._updating.reported(load)))

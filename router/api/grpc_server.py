@@ -16,6 +16,7 @@ from common.protocol.jobs import PROMPT
 from router import work
 from router.api.grpc_arrivals import WINDOW_BYTES, Arrivals
 from router.api.grpc_messages import Received, varint
+from router.api.grpc_training import TRAINING, training_handler
 from router.budget import Claim
 from router.fleet import commands
 from router.requests.calls import Call, Calls, Deadline, Part, request_id
@@ -23,6 +24,7 @@ from router.requests.items import item_scores, prepare_items
 from router.requests.reading import Span
 from router.requests.sizes import GROWTH
 from router.requests.validation import MAX_BODY_BYTES
+from router.updates.cluster import Updates
 from splitfill._messages import FINISH_REASONS
 from splitfill.errors import DeadlineExceededError, SplitfillError
 from splitfill.settings import Settings
@@ -41,7 +43,7 @@ _Replies = Callable[[Call], AsyncIterator[Any]]
 logger = logging.getLogger(__name__)
 
 
-def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Server:
+def public_server(calls: Calls, updates: Updates | None, guard: Guard, settings: Settings) -> grpc.aio.Server:
     server = new_server(
         [
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
@@ -62,7 +64,9 @@ def public_server(calls: Calls, guard: Guard, settings: Settings) -> grpc.aio.Se
         for method in pb.DESCRIPTOR.services_by_name["Inference"].methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
-    reflection.enable_server_reflection([SERVICE_NAME, "grpc.health.v1.Health", reflection.SERVICE_NAME], server)
+    server.add_generic_rpc_handlers([training_handler(updates, settings.stall_timeout)])
+    listed = [SERVICE_NAME, *([TRAINING.full_name] if updates else []), "grpc.health.v1.Health"]
+    reflection.enable_server_reflection([*listed, reflection.SERVICE_NAME], server)
     return server
 
 
@@ -176,6 +180,7 @@ def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> No
     elif with_outputs:
         output = reply.parts.add(prompt_index=index).output
         output.choice, output.finish_reason = content.choice, _REASON_CODES.get(content.finish_reason, 0)
+        output.weight_version = content.version
         _fill(output.span, content, with_text)
 
 

@@ -1,28 +1,34 @@
 """Attempts: opening them, placing them on workers, and opening new ones when they are lost."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from common.protocol.jobs import Job, Lease
+from common.protocol.ledger import WAIT, Abort, Entry
 from common.protocol.messages import Cancel, Event, Fragment, Identity, Load, Outcome, ProtocolError
 from router.fleet.placement import WINDOW, Command, Fingerprint, Fleet, Peer
 from router.fleet.queues import Needs, Queue, Queues
 from router.fleet.request import Request
 from splitfill._clock import AwakeClock
-from splitfill.errors import OverloadedError, SplitfillError, UnavailableError
+from splitfill.errors import AbortedError, NotFoundError, OverloadedError, SplitfillError, UnavailableError
 
 # How long results may be missing after a worker has reported that it sent them all.
 DELIVERY_TIMEOUT_S = 30.0
 # How long a request waits when no worker could take it, which leaves time for a restart.
 WORKER_WAIT_S = 180.0
+# An abort comes once from each worker.
+_REMEMBERED_ABORTS = 4096
 
 
 @dataclass(eq=False)
 class _Tracked:
     request: Request
     attempts: dict[Lease, "_Attempt"] = field(default_factory=dict)
-    # The fingerprint of the workers that it last ran on. Once it has results, it stays with those weights.
+    # The fingerprint of the workers that it last ran on. Once it has results, it stays with that checkpoint.
     fingerprint: Fingerprint | None = None
+    # The digests of the update and the adapter that it last ran with.
+    made_by: tuple[str, str] = ("", "")
 
 
 @dataclass(eq=False)
@@ -35,6 +41,8 @@ class _Attempt:
     admitted: bool = False
     admitted_s: float | None = None
     filled: bool = False
+    # Of the weights that it was placed on.
+    version: str = ""
 
 
 class Dispatcher:
@@ -46,7 +54,12 @@ class Dispatcher:
         self.worker_losses = 0
         self.kv_transfers = self.kv_transfer_bytes = self.transfer_failures = 0
         self.kv_transfer_s = 0.0
-        self._intake_address, self._max_requests, self._max_losses = intake_address, max_requests, max_worker_losses
+        self._max_requests, self._max_losses, fleet.address = max_requests, max_worker_losses, intake_address
+        # Whether the weights may change, even if they never have.
+        self.updatable = False
+        self.on_abort: Callable[[Sequence[str]], None] = lambda _: None
+        # By nonce: whether a worker has passed it on.
+        self._aborts: OrderedDict[str, bool] = OrderedDict()
         self._requests: dict[str, _Tracked] = {}
         self._attempts: dict[Lease, _Attempt] = {}
         self._queues = Queues()
@@ -58,6 +71,14 @@ class Dispatcher:
     @property
     def open_requests(self) -> int:
         return len(self._requests)
+
+    @property
+    def has_begun_requests(self) -> bool:
+        return any(tracked.fingerprint is not None and tracked.attempts for tracked in self._requests.values())
+
+    @property
+    def adapters_in_use(self) -> set[str]:
+        return {tracked.request.job.adapter for tracked in self._requests.values() if tracked.attempts}
 
     def check_room(self, prompts: int) -> None:
         if len(self._requests) + prompts > self._max_requests:
@@ -73,6 +94,7 @@ class Dispatcher:
             self.fleet.check_fit(request.job)
         for request in requests:
             tracked = self._requests[request.id] = _Tracked(request)
+            request.holds_prompt = self.updatable or bool(self.fleet.ledger.entries)
             self._open(tracked, request.job.choices)
 
     def remove(self, request: Request) -> None:
@@ -83,6 +105,23 @@ class Dispatcher:
     def fail(self, request_id: str, error: SplitfillError) -> None:
         if tracked := self._requests.get(request_id):
             self._end(tracked, error)
+
+    def abort(self, request: Request) -> None:
+        """Its choices end with what they have. Scores of the prompt are never given in part."""
+        if (tracked := self._requests.get(request.id)) and not request.ended:
+            request.abort()
+            whole = request.prompt.complete
+            self._end(tracked, None if whole else AbortedError("The request was aborted before its prompt was scored."))
+
+    def hear_abort(self, abort: Abort, from_worker: bool = False) -> None:
+        is_news, self._aborts[abort.nonce] = abort.nonce not in self._aborts, from_worker
+        if len(self._aborts) > _REMEMBERED_ABORTS:
+            self._aborts.popitem(last=False)
+        if is_news:
+            self.on_abort(abort.request_ids)
+
+    def relayed(self, abort: Abort) -> bool:
+        return self._aborts.get(abort.nonce, True)
 
     def stop_choice(self, request: Request, choice: int) -> None:
         request.finish_reasons[choice] = "stop"
@@ -96,17 +135,20 @@ class Dispatcher:
                     attempt.decode.tell(Cancel(attempt.job.lease, choice))
                 self._settle(attempt)
 
-    def worker_attached(self, peer: Peer, identity: Identity, send: Callable[[Command], None]) -> None:
+    def worker_attached(
+        self, peer: Peer, identity: Identity, send: Callable[[Command], None], applied: Sequence[Entry] = ()
+    ) -> None:
         peer.send, peer.load, peer.problem = send, Load(), self.fleet.refusal(identity)
         if peer.problem is None:
             peer.identity = identity
+            self.fleet.welcome(peer, applied)
             self._queues.set_pool_sizes(each.identity.kv_tokens for each in self.fleet.peers if each.identity.kv_tokens)
         for control in self.fleet.controls:
             peer.tell(control)
 
     def worker_lost(self, peer: Peer, reason: str) -> None:
         self.worker_losses += peer.problem is None
-        peer.send, peer.load, peer.problem = None, Load(), reason
+        peer.send, peer.load, peer.problem, peer.member = None, Load(), reason, False
         peer.prefixes.clear()
         hit: set[_Tracked] = set()
         for lease in list(peer.leases):
@@ -133,7 +175,7 @@ class Dispatcher:
             return
         request = attempt.owner.request
         try:
-            request.write(fragment)
+            request.write(fragment._replace(version=_named(fragment.version or attempt.version, attempt.job)))
         except ProtocolError as error:
             self._end(attempt.owner, SplitfillError(str(error)))
         else:
@@ -166,6 +208,12 @@ class Dispatcher:
             case Outcome.UNDELIVERED:
                 if not attempt.filled:
                     self._undelivered(attempt, event.message)
+            case Outcome.OUTDATED:
+                if peer is attempt.prefill and attempt.filled:
+                    attempt.admitted = True
+                    self._settle(attempt)
+                else:
+                    self._reopen(attempt)
             case Outcome.FAILED:
                 self._end(attempt.owner, SplitfillError(event.message))
 
@@ -178,6 +226,9 @@ class Dispatcher:
             if self._is_suspect(attempt.owner) != queue.needs.suspect:  # another of its attempts has lost a worker
                 self._queues.discard(attempt.job.lease)
                 self._enqueue(attempt)
+                queues = self._queues.all()
+            elif error := self._stranded(attempt):
+                self._end(attempt.owner, error)
                 queues = self._queues.all()
             elif not self._try_to_place(attempt, queue) or not queue.waiting:
                 queues.remove(queue)
@@ -220,13 +271,29 @@ class Dispatcher:
     def _is_suspect(self, tracked: _Tracked) -> bool:
         return tracked.request.worker_losses >= self._max_losses > 1
 
+    def _stranded(self, attempt: _Attempt) -> SplitfillError | None:
+        """What an update has made impossible."""
+        request, ledger = attempt.owner.request, self.fleet.ledger
+        if (name := request.job.adapter) and name not in ledger.adapters:
+            return NotFoundError(f"The adapter {name!r} was unloaded while the request was open.")
+        if request.has_results and not request.prompt.complete and attempt.owner.made_by != self._weights_of(request):
+            return UnavailableError("The weights changed while the prompt was being scored. Send it again.")
+        return None
+
+    def _weights_of(self, request: Request) -> tuple[str, str]:
+        ledger, name = self.fleet.ledger, request.job.adapter
+        return ledger.weights.value, name and ledger.adapters[name].value
+
     def _try_to_place(self, attempt: _Attempt, queue: Queue) -> bool:
-        job, tracked = attempt.job, attempt.owner
+        job, tracked, pause = attempt.job, attempt.owner, self.fleet.ledger.pause
         find = self.fleet.decode_candidates if job.ships_kv else self.fleet.prefill_candidates
         peers = find(job, tracked.fingerprint)
-        if peers:
+        if peers or pause:
             queue.served_s = self._clock.now_s
-        if not (peers := [peer for peer in peers if len(peer.leases) < WINDOW * peer.pools]):
+        if self.fleet.listening or (pause and not (pause == WAIT and queue.needs.pinned)):
+            return False
+        peers = [peer for peer in peers if len(peer.leases) < WINDOW * peer.pools and not peer.behind]
+        if not (peers := [peer for peer in peers if not job.ships_kv or self._feeders(job, peer)]):
             return False
         if self._is_suspect(tracked):
             # A request on trial that is back in a queue loses its turn, or the two could wait for each other.
@@ -234,20 +301,28 @@ class Dispatcher:
                 return False
             self._on_trial = tracked
         self._queues.discard(job.lease)
+        weights, adapter = tracked.made_by = self._weights_of(tracked.request)
+        if weights or adapter:
+            job = attempt.job = replace(job, weights=weights, adapter=adapter)
         if job.ships_kv:
             peer = attempt.decode = self.fleet.assign(job, peers)
         else:
-            peer = attempt.prefill = self.fleet.assign(replace(job, destination=self._intake_address), peers)
+            peer = attempt.prefill = self.fleet.assign(replace(job, destination=self.fleet.address), peers)
         tracked.fingerprint = peer.identity.fingerprint
-        tracked.request.weight_version = tracked.fingerprint.get("weights", "")
+        attempt.version = self.fleet.version_on(peer)
+        if not tracked.request.has_results:
+            tracked.request.weight_version = _named(attempt.version, job)
         return True
+
+    def _feeders(self, job: Job, decode: Peer) -> list[Peer]:
+        return [peer for peer in self.fleet.prefill_candidates(job, decode.identity.fingerprint) if not peer.behind]
 
     @staticmethod
     def _is_running(tracked: _Tracked | None) -> bool:
         return tracked is not None and any(each.prefill or each.decode for each in tracked.attempts.values())
 
     def _prefill_for_decode(self, attempt: _Attempt, decode: Peer, kv_intake: str) -> None:
-        if peers := self.fleet.prefill_candidates(attempt.job, decode.identity.fingerprint):
+        if peers := self._feeders(attempt.job, decode):
             job = replace(attempt.job, destination=decode.address, kv_intake=kv_intake)
             attempt.prefill = self.fleet.assign(job, peers)
         else:
@@ -313,3 +388,8 @@ class Dispatcher:
         if not (request := tracked.request).ended:
             request.ended, request.error = True, error
             request.on_change(request)
+
+
+def _named(version: str, job: Job) -> str:
+    """An adapter may be replaced under its name, so a version includes its digest."""
+    return f"{version}+{job.adapter}" if job.adapter else version

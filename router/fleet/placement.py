@@ -1,11 +1,12 @@
 """The workers that a router knows, and which of them a job should go to."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from common.protocol.jobs import Job, Lease
+from common.protocol.ledger import Abort, Entry, Ledger
 from common.protocol.messages import WORKER_FIELDS, Action, Cancel, Control, Identity, Load, first_difference
 from router.fleet.affinity import SentPrefixes, prefix_hashes
 from splitfill.errors import ContextLengthError, InvalidRequestError
@@ -17,7 +18,7 @@ WINDOW = 512
 _AFFINITY = 4
 
 Fingerprint = dict[str, str]
-Command = Job | Cancel | Control
+Command = Job | Cancel | Control | Entry | Abort
 
 
 @dataclass(eq=False)
@@ -37,10 +38,13 @@ class Peer:
     prefixes: SentPrefixes = field(default_factory=SentPrefixes)
     # The number of the last control that it has carried out.
     acknowledged: int = 0
+    # Whether it is attached and runs this router's model, and the keys of the entries that it has yet to apply.
+    member: bool = False
+    behind: set[str] = field(default_factory=set)
 
     @property
     def usable(self) -> bool:
-        return self.problem is None and not self.load.draining
+        return self.problem is None and not (self.load.draining or self.load.update_error)
 
     @property
     def pools(self) -> int:
@@ -70,6 +74,48 @@ class Fleet:
         # The latest of each action, in order. They open every new stream, so a worker obeys them before any job.
         self.controls: list[Control] = []
         self._issuer = uuid.uuid4().hex
+        self.ledger = Ledger()
+        # Where this router serves its workers.
+        self.address = ""
+        # A router that has just started may not have heard of the last update, and places nothing.
+        self.listening = False
+
+    @property
+    def members(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.member]
+
+    @property
+    def holders(self) -> list[str]:
+        """Where a worker may find a bundle. This router comes first."""
+        return [self.address, *(peer.address for peer in sorted(self.peers, key=lambda peer: bool(peer.behind)))]
+
+    @property
+    def weight_version(self) -> str | None:
+        """None if the workers have different checkpoints."""
+        versions = {self.version_on(peer) for peer in self.peers if peer.usable}
+        return self.ledger.weights.version or (versions.pop() if len(versions) == 1 else None)
+
+    def version_on(self, peer: Peer) -> str:
+        """Once it is no longer behind."""
+        return self.ledger.weights.version or peer.identity.fingerprint.get("weights", "")
+
+    def welcome(self, peer: Peer, applied: Sequence[Entry]) -> None:
+        """A worker has attached: each side learns the entries that it lacks."""
+        for entry in applied:
+            self.learn(entry)
+        peer.member, peer.behind = True, set()
+        for entry in set(self.ledger.entries.values()).difference(applied):
+            peer.behind.add(entry.key)
+            peer.tell(entry)
+
+    def learn(self, entry: Entry, applied_by: Peer | None = None) -> None:
+        if self.ledger.merge(entry):
+            for peer in self.members:
+                peer.behind.add(entry.key)
+                if peer is not applied_by:
+                    peer.tell(entry)
+        if applied_by and entry == self.ledger[entry.key]:
+            applied_by.behind.discard(entry.key)
 
     def assign(self, job: Job, candidates: list[Peer]) -> Peer:
         """To the least loaded worker, or to the prefill group that has the job's prefix unless it is far behind."""
@@ -133,10 +179,10 @@ class Fleet:
         for role, peers in usable.items():
             known = [peer for peer in self.peers if peer.role == role]
             if not peers and (known or role == "prefill"):
-                reasons = [f"{peer.address}: {peer.problem or 'draining'}" for peer in known]
+                reasons = [f"{peer.address}: {peer.problem or peer.load.update_error or 'draining'}" for peer in known]
                 return f"No {role} worker is usable ({'; '.join(reasons[:4])})."
         differences = [
-            first_difference(prefill.identity.fingerprint, decode.identity.fingerprint)
+            self._difference(prefill.identity.fingerprint, decode.identity.fingerprint)
             for prefill in usable["prefill"]
             for decode in usable["decode"]
         ]
@@ -158,8 +204,14 @@ class Fleet:
             if peer.role == role
             and peer.usable
             and tokens <= peer.identity.kv_tokens
-            and fingerprint in (None, peer.identity.fingerprint)
+            and not (fingerprint and self._difference(fingerprint, peer.identity.fingerprint))
         ]
+
+    def _difference(self, ours: Fingerprint, theirs: Fingerprint) -> str | None:
+        if ours == theirs:
+            return None
+        replaced = {"weights": ""} if self.ledger.weights.whole else {}  # what they started with no longer matters
+        return first_difference(ours | replaced, theirs | replaced)
 
     def _prefill_groups(self) -> int:
         return sum(peer.role == "prefill" for peer in self.peers)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import PROMPT, Job, Lease
 from common.protocol.messages import Fragment, ProtocolError
+from router.fleet.versions import Versions
 from splitfill.errors import SplitfillError
+from splitfill.results import FinishReason
 
 
 class Request:
@@ -21,7 +22,7 @@ class Request:
         self.prompt = Assembler(job.scored_prompt, job.prompt_scoring.columns, job.tokens)
         output_positions = range(job.prompt_length, job.longest)
         self.outputs = {choice: Assembler(output_positions, job.output_scoring.columns) for choice in job.choices}
-        self.finish_reasons: dict[int, Literal["stop", "length"]] = {}
+        self.finish_reasons: dict[int, FinishReason] = {}
         # Choices that have changed since the reader last looked.
         self.unread: set[int] = set()
         # Released so far, over all choices.
@@ -33,22 +34,31 @@ class Request:
         self.worker_losses = 0
         self.delivery_failures = 0
         self.cached_tokens: int | None = None
+        # Of the last results that were released.
         self.weight_version = ""
+        self.versions = {choice: Versions() for choice in job.choices}
+        # Where weights may change, a prompt's scores are released whole and with the first output, so that all have
+        # one version.
+        self.holds_prompt = False
 
     @property
     def has_results(self) -> bool:
         return self.prompt.released > max(1, self.prompt.positions.start) or any(map(self._has_output, self.outputs))
 
     def write(self, fragment: Fragment) -> None:
+        choices: Iterable[int] = ()
         if fragment.choice == PROMPT:
             self.prompt.write(fragment)
-            changed = bool(self.prompt.release())
-            choices: Iterable[int] = self.outputs if changed else ()
-        elif fragment.choice not in self.outputs:
-            raise ProtocolError(f"A fragment names choice {fragment.choice}, which the request does not have.")
+        elif output := self.outputs.get(fragment.choice):
+            output.write(fragment)
+            choices = [fragment.choice]
+            if fragment.lease.attempt == output.attempt and fragment.positions and fragment.positions[0] >= output.released:
+                self.versions[fragment.choice].note(fragment.positions.start, fragment.version)
         else:
-            self.outputs[fragment.choice].write(fragment)
-            changed, choices = False, [fragment.choice]
+            raise ProtocolError(f"A fragment names choice {fragment.choice}, which the request does not have.")
+        changed = not self.prompt.complete and self._prompt_is_due() and bool(self.prompt.release())
+        if changed:
+            self.weight_version, choices = fragment.version, self.outputs
         # Output waits for the prompt's scores, so a choice that has output never needs them again.
         if self.prompt.complete:
             changed |= any([self._release(choice) for choice in choices])  # noqa: C419 (every one must run)
@@ -62,6 +72,19 @@ class Request:
         jobs = [self._attempt(fresh)] if fresh or not self.prompt.complete else []
         return jobs + [self._attempt([choice]) for choice in unfinished if self._has_output(choice)]
 
+    def abort(self) -> None:
+        for choice in self.outputs.keys() - self.finish_reasons.keys():
+            self.finish_reasons[choice] = "abort"
+            self.unread.add(choice)
+
+    def _prompt_is_due(self) -> bool:
+        if not self.holds_prompt:
+            return True
+        unfinished = [output for choice, output in self.outputs.items() if choice not in self.finish_reasons]
+        return self.prompt.covered >= self.prompt.positions.stop and (
+            not unfinished or any(output.covered > output.released for output in unfinished)
+        )
+
     def _has_output(self, choice: int) -> bool:
         return self.outputs[choice].released > self.job.prompt_length
 
@@ -72,6 +95,7 @@ class Request:
         last_token = int(output.read(released.stop - 1, released.stop)["token_ids"][0])
         if reason := self.job.sampling.finish_reason(released.stop - self.job.prompt_length, last_token):
             self.finish_reasons[choice] = reason
+        self.weight_version = self.versions[choice].release(released.stop)
         self.unread.add(choice)
         self.output_tokens += len(released)
         return True
@@ -85,6 +109,7 @@ class Request:
         for choice in choices:
             output = self.outputs[choice]
             output.restart(lease.attempt)
+            self.versions[choice].restart()
             if self._has_output(choice):
                 tokens = np.concatenate([tokens, output.read(job.prompt_length, output.released)["token_ids"]])
         scoring = replace(job.prompt_scoring, start=self.prompt.released)

@@ -10,6 +10,7 @@ from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, unti
 from common.protocol import wire
 from common.protocol.job_codec import JobWriter, OutgoingJob
 from common.protocol.jobs import Job
+from common.protocol.ledger import Abort, Entry
 from common.protocol.messages import Cancel, Control, ProtocolError
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Command, Peer
@@ -19,7 +20,7 @@ from splitfill._internal.cluster_pb2_grpc import WorkerStub
 _RETRY_S = 0.1
 # The sender pauses this long for each command that it has just sent, so a flood of small jobs travels in batches.
 _PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
-_Item = OutgoingJob | Cancel | Control
+_Item = OutgoingJob | Cancel | Control | Entry | Abort
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,11 @@ class Link:
 
     def write_commands(self, batch: list[_Item]) -> pb.Commands:
         self._jobs.retain(self._peer.leases)
+        entries = [wire.write_entry(each) for each in batch if isinstance(each, Entry)]
         return pb.Commands(
+            entries=entries,
+            holders=self._dispatcher.fleet.holders if entries else (),
+            aborts=[wire.write_abort(each) for each in batch if isinstance(each, Abort)],
             jobs=[each.encode() for each in batch if isinstance(each, OutgoingJob)],
             cancels=[wire.write_cancel(each) for each in batch if isinstance(each, Cancel)],
             controls=[wire.write_control(each) for each in batch if isinstance(each, Control)],
@@ -41,16 +46,21 @@ class Link:
 
     def hear(self, report: pb.Report) -> None:
         peer, dispatcher = self._peer, self._dispatcher
+        entries = list(map(wire.read_entry, report.entries))
         if report.HasField("identity"):
-            dispatcher.worker_attached(peer, wire.read_identity(report.identity), self._queue)
+            dispatcher.worker_attached(peer, wire.read_identity(report.identity), self._queue, entries)
             if peer.problem:
                 logger.error("Not using the %s worker at %s: %s", peer.role, peer.address, peer.problem)
         peer.load = wire.read_load(report.load)
         peer.acknowledged = report.acknowledged or peer.acknowledged
+        for entry in entries if peer.member else ():
+            dispatcher.fleet.learn(entry, peer)
         for fragment in report.fragments:
             dispatcher.on_fragment(wire.read_fragment(fragment))
         for event in report.events:
             dispatcher.on_event(peer, wire.read_event(event))
+        for abort in report.aborts if peer.member else ():
+            dispatcher.hear_abort(wire.read_abort(abort), from_worker=True)
         dispatcher.place()
 
     def _queue(self, command: Command) -> None:

@@ -58,6 +58,7 @@ class Calls:
         self.open: set[Call] = set()
         self.statistics = Statistics()
         self._names = map(f"{uuid.uuid4().hex[:20]}{{:012x}}".format, itertools.count())
+        dispatcher.on_abort = self._abort
 
     def obstacle(self) -> str | None:
         """Why the server is not ready, if it is not."""
@@ -93,6 +94,10 @@ class Calls:
         call = Call(self, call_id, prepared, claim)
         await call.submit(deadline)
         return call
+
+    def _abort(self, request_ids: Sequence[str]) -> None:
+        for call in list(self.open):
+            call.abort(request_ids)
 
 
 class Deadline:
@@ -135,6 +140,9 @@ class Call:
         # How many output tokens of each request the claim covers.
         self._covered: dict[Request, int] = {}
         self._timer: asyncio.TimerHandle | None = None
+        # A dialect may give each prompt an id of its own.
+        self.prompt_named: Callable[[str], int | None] = lambda _: None
+        self._aborted = False
 
     async def submit(self, deadline: Deadline) -> None:
         self._calls.open.add(self)
@@ -152,6 +160,8 @@ class Call:
                 reader = Reader(one, each.choices, each.prompt_texts, each.new_text, self._dispatcher.stop_choice)
                 self._readers[one], self._covered[one] = (index, reader), sizes.reserved_tokens(each)
                 self._dispatcher.submit([one])
+                if self._aborted:
+                    self._dispatcher.abort(one)
                 since_turn += 1 + each.choices
         except BaseException:
             self._calls.open.discard(self)  # it counts as refused
@@ -194,6 +204,16 @@ class Call:
             if batch:
                 yield batch
 
+    def abort(self, request_ids: Sequence[str]) -> None:
+        """Ends the prompts that these ids name, or all if there are no ids."""
+        prompts = {each: self.prompt_named(each) for each in request_ids}
+        own = self.id, f"cmpl-{self.id}", f"chatcmpl-{self.id}"
+        self._aborted |= not prompts or any(each in prompts and prompts[each] is None for each in own)
+        indexes = set(prompts.values())
+        for request, (index, _) in list(self._readers.items()) if self._aborted or indexes != {None} else ():
+            if self._aborted or index in indexes:
+                self._dispatcher.abort(request)
+
     def close(self, error: SplitfillError | None = None) -> None:
         """Ends whatever is left of the call. Closing twice is harmless."""
         if self._timer:
@@ -211,6 +231,7 @@ class Call:
         # Requests refer back to the call, and their memory must not wait for the garbage collector.
         self._changed.clear()
         self._covered.clear()
+        self.prompt_named = lambda _: None
 
     def _count(self, index: int, content: Span | Usage) -> None:
         statistics = self._calls.statistics

@@ -1,13 +1,13 @@
 """Reads a request's released results as the parts of a reply, with their text."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from common.protocol.jobs import PROMPT
 from common.protocol.records import Records, bare
 from router.fleet.request import Request
 from router.text.output_text import OutputText
-from splitfill.results import Usage
+from splitfill.results import FinishReason, Usage
 
 # Output tokens that one read turns into text, at most. A reader that has stalled can be millions behind.
 _READ_TOKENS = 1024
@@ -20,9 +20,11 @@ class Span(NamedTuple):
     start: int
     records: Records
     texts: list[str] | None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     # With the reason "stop": the string or token id that was met.
     stopped_by: str | int | None = None
+    # The weights that made an output.
+    version: str = ""
 
     @property
     def stop(self) -> int:
@@ -36,7 +38,8 @@ class Span(NamedTuple):
         """Those of its positions that lie between these."""
         rows = slice(max(0, start - self.start), max(0, stop - self.start))
         ending = (self.finish_reason, self.stopped_by) if stop >= self.stop else (None, None)
-        return Span(self.choice, self.start + rows.start, self.records[rows], self.texts and self.texts[rows], *ending)
+        texts = self.texts and self.texts[rows]
+        return Span(self.choice, self.start + rows.start, self.records[rows], texts, *ending, self.version)
 
     @property
     def size_bytes(self) -> int:
@@ -125,6 +128,14 @@ class Reader:
             spans.append(Span(choice, start, bare(records["token_ids"][:unscored]), texts and texts[:unscored]))
         if unscored < len(records):
             spans.append(Span(choice, start + unscored, records[unscored:], texts and texts[unscored:]))
+        runs = self.request.versions[choice].runs(start, stop)
+        if len(runs) == 1:
+            spans = [span._replace(version=runs[0][2]) for span in spans]
+        else:
+            cuts = (span.cut(first, last)._replace(version=version) for span in spans for first, last, version in runs)
+            spans = [span for span in cuts if len(span.records)]
+        if reason and not spans:  # an abort brings no token
+            spans.append(Span(choice, stop, records, texts))
         if reason:
             stop_string = self._texts[choice].stopped_by if choice in self._texts else None
             stopped_by = (stop_string or int(records["token_ids"][-1])) if reason == "stop" else None

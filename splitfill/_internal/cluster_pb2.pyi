@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -310,10 +311,12 @@ class Fragment(_message.Message):
     POSITIONS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     """-1 is the prompt."""
     records: _builtins.bytes
     """32-bit words, little-endian, one record a position."""
+    version: _builtins.str
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -328,10 +331,11 @@ class Fragment(_message.Message):
         positions: Global___Positions | None = ...,
         columns: Global___Columns | None = ...,
         records: _builtins.bytes = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "lease", b"lease", "positions", b"positions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "columns", b"columns", "lease", b"lease", "positions", b"positions", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "columns", b"columns", "lease", b"lease", "positions", b"positions", "records", b"records", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -540,12 +544,316 @@ class Control(_message.Message):
 Global___Control: _TypeAlias = Control  # noqa: Y015
 
 @_typing.final
+class Entry(_message.Message):
+    """See common/protocol/ledger.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
+    KEEPS_KV_FIELD_NUMBER: _builtins.int
+    RETIRED_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    stamp: _builtins.int
+    value: _builtins.str
+    version: _builtins.str
+    whole: _builtins.bool
+    keeps_kv: _builtins.bool
+    retired: _builtins.bool
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        stamp: _builtins.int = ...,
+        value: _builtins.str = ...,
+        version: _builtins.str = ...,
+        whole: _builtins.bool = ...,
+        keeps_kv: _builtins.bool = ...,
+        retired: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keeps_kv", b"keeps_kv", "key", b"key", "retired", b"retired", "stamp", b"stamp", "value", b"value", "version", b"version", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Entry: _TypeAlias = Entry  # noqa: Y015
+
+@_typing.final
+class Abort(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NONCE_FIELD_NUMBER: _builtins.int
+    REQUEST_IDS_FIELD_NUMBER: _builtins.int
+    nonce: _builtins.str
+    @_builtins.property
+    def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        nonce: _builtins.str = ...,
+        request_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce", "request_ids", b"request_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Abort: _TypeAlias = Abort  # noqa: Y015
+
+@_typing.final
+class TensorHeader(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _builtins.str
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorHeader: _TypeAlias = TensorHeader  # noqa: Y015
+
+@_typing.final
+class Chore(_message.Message):
+    """Work for every rank of a worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Chore._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SURVEY: Chore._Kind.ValueType  # 0
+        """Checks `tensors`, which have no values yet."""
+        CHECK: Chore._Kind.ValueType  # 1
+        """Gets the entry's bundle and checks it."""
+        WITHDRAW: Chore._Kind.ValueType  # 2
+        """Lets go of a bundle that was checked and will not be applied."""
+        FETCH: Chore._Kind.ValueType  # 3
+        APPLY: Chore._Kind.ValueType  # 4
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    SURVEY: Chore.Kind.ValueType  # 0
+    """Checks `tensors`, which have no values yet."""
+    CHECK: Chore.Kind.ValueType  # 1
+    """Gets the entry's bundle and checks it."""
+    WITHDRAW: Chore.Kind.ValueType  # 2
+    """Lets go of a bundle that was checked and will not be applied."""
+    FETCH: Chore.Kind.ValueType  # 3
+    APPLY: Chore.Kind.ValueType  # 4
+
+    KIND_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    kind: Global___Chore.Kind.ValueType
+    number: _builtins.int
+    """Pairs a rank's verdict with its leader's chore."""
+    @_builtins.property
+    def entry(self) -> Global___Entry: ...
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where the bundle may be."""
+
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorHeader]: ...
+    def __init__(
+        self,
+        *,
+        kind: Global___Chore.Kind.ValueType = ...,
+        entry: Global___Entry | None = ...,
+        holders: _abc.Iterable[_builtins.str] | None = ...,
+        tensors: _abc.Iterable[Global___TensorHeader] | None = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "holders", b"holders", "kind", b"kind", "number", b"number", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chore: _TypeAlias = Chore  # noqa: Y015
+
+@_typing.final
+class Verdict(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    FILLED_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    UNPAIRED_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    """The update is at fault, or else the worker."""
+    failure: _builtins.str
+    total: _builtins.int
+    missing: _builtins.str
+    number: _builtins.int
+    @_builtins.property
+    def filled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A Coverage of common/group/updates.py."""
+
+    @_builtins.property
+    def unpaired(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        failure: _builtins.str = ...,
+        filled: _abc.Iterable[_builtins.str] | None = ...,
+        total: _builtins.int = ...,
+        missing: _builtins.str = ...,
+        unpaired: _abc.Iterable[_builtins.str] | None = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "filled", b"filled", "missing", b"missing", "number", b"number", "refusal", b"refusal", "total", b"total", "unpaired", b"unpaired"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
+class BundleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BundleRequest: _TypeAlias = BundleRequest  # noqa: Y015
+
+@_typing.final
+class BundlePiece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    STAT_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    path: _builtins.str
+    """A Fetch's first message has these in place of data: how a process of the same machine opens and knows the file."""
+    stat: _builtins.str
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        path: _builtins.str = ...,
+        stat: _builtins.str = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "path", b"path", "size", b"size", "stat", b"stat"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BundlePiece: _TypeAlias = BundlePiece  # noqa: Y015
+
+@_typing.final
+class TrainerGroup(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    host: _builtins.str
+    port: _builtins.int
+    rank: _builtins.int
+    world_size: _builtins.int
+    backend: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+        rank: _builtins.int = ...,
+        world_size: _builtins.int = ...,
+        backend: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "host", b"host", "name", b"name", "port", b"port", "rank", b"rank", "world_size", b"world_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainerGroup: _TypeAlias = TrainerGroup  # noqa: Y015
+
+@_typing.final
+class Bucket(_message.Message):
+    """The tensors that a trainer broadcasts next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorHeader]: ...
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        tensors: _abc.Iterable[Global___TensorHeader] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bucket: _TypeAlias = Bucket  # noqa: Y015
+
+@_typing.final
 class Commands(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOBS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     CONTROLS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    ABORTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     @_builtins.property
@@ -554,16 +862,27 @@ class Commands(_message.Message):
     def controls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Control]:
         """Carried out before the jobs."""
 
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Entry]: ...
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With entries: the routers and workers that may have their bundles."""
+
+    @_builtins.property
+    def aborts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Abort]: ...
     def __init__(
         self,
         *,
         jobs: _abc.Iterable[Global___Job] | None = ...,
         cancels: _abc.Iterable[Global___Cancel] | None = ...,
         controls: _abc.Iterable[Global___Control] | None = ...,
+        entries: _abc.Iterable[Global___Entry] | None = ...,
+        holders: _abc.Iterable[_builtins.str] | None = ...,
+        aborts: _abc.Iterable[Global___Abort] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "controls", b"controls", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "cancels", b"cancels", "controls", b"controls", "entries", b"entries", "holders", b"holders", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -731,6 +1050,8 @@ class Load(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    UPDATE_ERROR_FIELD_NUMBER: _builtins.int
+    FAILED_STAMP_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_pages_used: _builtins.int
@@ -739,6 +1060,9 @@ class Load(_message.Message):
     """Grows with every layer and head tile that runs."""
     draining: _builtins.bool
     """The worker finishes what it has, and wants no more."""
+    update_error: _builtins.str
+    """Why it cannot apply an entry, and that entry's stamp."""
+    failed_stamp: _builtins.int
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankWork]: ...
     def __init__(
@@ -751,10 +1075,12 @@ class Load(_message.Message):
         progress: _builtins.int = ...,
         draining: _builtins.bool = ...,
         ranks: _abc.Iterable[Global___RankWork] | None = ...,
+        update_error: _builtins.str = ...,
+        failed_stamp: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "failed_stamp", b"failed_stamp", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "ranks", b"ranks", "running", b"running", "update_error", b"update_error", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -771,6 +1097,8 @@ class Report(_message.Message):
     FRAGMENTS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    ABORTS_FIELD_NUMBER: _builtins.int
     acknowledged: _builtins.int
     """The router's controls up to this number are carried out. 0 says nothing."""
     @_builtins.property
@@ -783,6 +1111,12 @@ class Report(_message.Message):
     def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragment]: ...
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Entry]:
+        """Those that it has applied: all on a stream's first message, and then the new ones. Read them before the events."""
+
+    @_builtins.property
+    def aborts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Abort]: ...
     def __init__(
         self,
         *,
@@ -791,10 +1125,12 @@ class Report(_message.Message):
         fragments: _abc.Iterable[Global___Fragment] | None = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
         acknowledged: _builtins.int = ...,
+        entries: _abc.Iterable[Global___Entry] | None = ...,
+        aborts: _abc.Iterable[Global___Abort] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "events", b"events", "fragments", b"fragments", "identity", b"identity", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "acknowledged", b"acknowledged", "entries", b"entries", "events", b"events", "fragments", b"fragments", "identity", b"identity", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class WorkerStub:
                 request_serializer=splitfill_dot___internal_dot_cluster__pb2.Commands.SerializeToString,
                 response_deserializer=splitfill_dot___internal_dot_cluster__pb2.Report.FromString,
                 _registered_method=True)
+        self.Do = channel.unary_unary(
+                '/splitfill.internal.Worker/Do',
+                request_serializer=splitfill_dot___internal_dot_cluster__pb2.Chore.SerializeToString,
+                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -52,6 +57,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Do(self, request, context):
+        """Any chore but FETCH and APPLY, which the worker does by itself for each entry that it is sent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +71,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=splitfill_dot___internal_dot_cluster__pb2.Commands.FromString,
                     response_serializer=splitfill_dot___internal_dot_cluster__pb2.Report.SerializeToString,
+            ),
+            'Do': grpc.unary_unary_rpc_method_handler(
+                    servicer.Do,
+                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.Chore.FromString,
+                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +106,269 @@ class Worker:
             '/splitfill.internal.Worker/Attach',
             splitfill_dot___internal_dot_cluster__pb2.Commands.SerializeToString,
             splitfill_dot___internal_dot_cluster__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Do(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.internal.Worker/Do',
+            splitfill_dot___internal_dot_cluster__pb2.Chore.SerializeToString,
+            splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class BundlesStub:
+    """Served by routers and leaders. See common/net/bundles.py.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Fetch = channel.unary_stream(
+                '/splitfill.internal.Bundles/Fetch',
+                request_serializer=splitfill_dot___internal_dot_cluster__pb2.BundleRequest.SerializeToString,
+                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.BundlePiece.FromString,
+                _registered_method=True)
+
+
+class BundlesServicer:
+    """Served by routers and leaders. See common/net/bundles.py.
+    """
+
+    def Fetch(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BundlesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.BundleRequest.FromString,
+                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.BundlePiece.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitfill.internal.Bundles', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitfill.internal.Bundles', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Bundles:
+    """Served by routers and leaders. See common/net/bundles.py.
+    """
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitfill.internal.Bundles/Fetch',
+            splitfill_dot___internal_dot_cluster__pb2.BundleRequest.SerializeToString,
+            splitfill_dot___internal_dot_cluster__pb2.BundlePiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class BroadcastsStub:
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Join = channel.unary_unary(
+                '/splitfill.internal.Broadcasts/Join',
+                request_serializer=splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.SerializeToString,
+                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
+                _registered_method=True)
+        self.Receive = channel.unary_stream(
+                '/splitfill.internal.Broadcasts/Receive',
+                request_serializer=splitfill_dot___internal_dot_cluster__pb2.Bucket.SerializeToString,
+                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.BundlePiece.FromString,
+                _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/splitfill.internal.Broadcasts/Leave',
+                request_serializer=splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.SerializeToString,
+                response_deserializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
+                _registered_method=True)
+
+
+class BroadcastsServicer:
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group.
+    """
+
+    def Join(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Receive(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BroadcastsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.FromString,
+                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.SerializeToString,
+            ),
+            'Receive': grpc.unary_stream_rpc_method_handler(
+                    servicer.Receive,
+                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.Bucket.FromString,
+                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.BundlePiece.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.FromString,
+                    response_serializer=splitfill_dot___internal_dot_cluster__pb2.Verdict.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitfill.internal.Broadcasts', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitfill.internal.Broadcasts', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Broadcasts:
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group.
+    """
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.internal.Broadcasts/Join',
+            splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.SerializeToString,
+            splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Receive(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitfill.internal.Broadcasts/Receive',
+            splitfill_dot___internal_dot_cluster__pb2.Bucket.SerializeToString,
+            splitfill_dot___internal_dot_cluster__pb2.BundlePiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.internal.Broadcasts/Leave',
+            splitfill_dot___internal_dot_cluster__pb2.TrainerGroup.SerializeToString,
+            splitfill_dot___internal_dot_cluster__pb2.Verdict.FromString,
             options,
             channel_credentials,
             insecure,

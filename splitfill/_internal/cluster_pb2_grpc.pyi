@@ -36,6 +36,8 @@ class WorkerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_cluster_pb2.Commands, _cluster_pb2.Report]
+    Do: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Chore, _cluster_pb2.Verdict]
+    """Any chore but FETCH and APPLY, which the worker does by itself for each entry that it is sent."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -43,6 +45,8 @@ class WorkerAsyncStub(WorkerStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_cluster_pb2.Commands, _cluster_pb2.Report]  # type: ignore[assignment]
+    Do: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Chore, _cluster_pb2.Verdict]  # type: ignore[assignment]
+    """Any chore but FETCH and APPLY, which the worker does by itself for each entry that it is sent."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by the leader of every worker. A router's leases end with its stream."""
@@ -54,7 +58,89 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Report], _abc.AsyncIterator[_cluster_pb2.Report]]: ...
 
+    @_abc_1.abstractmethod
+    def Do(
+        self,
+        request: _cluster_pb2.Chore,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.Verdict, _abc.Awaitable[_cluster_pb2.Verdict]]:
+        """Any chore but FETCH and APPLY, which the worker does by itself for each entry that it is sent."""
+
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class BundlesStub:
+    """Served by routers and leaders. See common/net/bundles.py."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> BundlesAsyncStub: ...
+    Fetch: _grpc.UnaryStreamMultiCallable[_cluster_pb2.BundleRequest, _cluster_pb2.BundlePiece]
+
+@_typing.type_check_only
+class BundlesAsyncStub(BundlesStub):
+    """Served by routers and leaders. See common/net/bundles.py."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Fetch: _aio.UnaryStreamMultiCallable[_cluster_pb2.BundleRequest, _cluster_pb2.BundlePiece]  # type: ignore[assignment]
+
+class BundlesServicer(metaclass=_abc_1.ABCMeta):
+    """Served by routers and leaders. See common/net/bundles.py."""
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _cluster_pb2.BundleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.BundlePiece], _abc.AsyncIterator[_cluster_pb2.BundlePiece]]: ...
+
+def add_BundlesServicer_to_server(servicer: BundlesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class BroadcastsStub:
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> BroadcastsAsyncStub: ...
+    Join: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.TrainerGroup, _cluster_pb2.Verdict]
+    Receive: _grpc.UnaryStreamMultiCallable[_cluster_pb2.Bucket, _cluster_pb2.BundlePiece]
+    Leave: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.TrainerGroup, _cluster_pb2.Verdict]
+
+@_typing.type_check_only
+class BroadcastsAsyncStub(BroadcastsStub):
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Join: _aio.UnaryUnaryMultiCallable[_cluster_pb2.TrainerGroup, _cluster_pb2.Verdict]  # type: ignore[assignment]
+    Receive: _aio.UnaryStreamMultiCallable[_cluster_pb2.Bucket, _cluster_pb2.BundlePiece]  # type: ignore[assignment]
+    Leave: _aio.UnaryUnaryMultiCallable[_cluster_pb2.TrainerGroup, _cluster_pb2.Verdict]  # type: ignore[assignment]
+
+class BroadcastsServicer(metaclass=_abc_1.ABCMeta):
+    """Served by leaders, of which one stands for the cluster in a trainer's torch.distributed group."""
+
+    @_abc_1.abstractmethod
+    def Join(
+        self,
+        request: _cluster_pb2.TrainerGroup,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.Verdict, _abc.Awaitable[_cluster_pb2.Verdict]]: ...
+
+    @_abc_1.abstractmethod
+    def Receive(
+        self,
+        request: _cluster_pb2.Bucket,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.BundlePiece], _abc.AsyncIterator[_cluster_pb2.BundlePiece]]: ...
+
+    @_abc_1.abstractmethod
+    def Leave(
+        self,
+        request: _cluster_pb2.TrainerGroup,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.Verdict, _abc.Awaitable[_cluster_pb2.Verdict]]: ...
+
+def add_BroadcastsServicer_to_server(servicer: BroadcastsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class IntakeStub:
     """Served by routers and decode ranks. Every prefill rank ships its own share here."""

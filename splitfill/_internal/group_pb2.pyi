@@ -48,21 +48,25 @@ class Order(_message.Message):
 
     WELCOME_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    CHORE_FIELD_NUMBER: _builtins.int
     plan: _builtins.bytes
     """A PrefillPlan or a DecodePlan."""
     @_builtins.property
     def welcome(self) -> Global___Welcome: ...
+    @_builtins.property
+    def chore(self) -> _cluster_pb2.Chore: ...
     def __init__(
         self,
         *,
         welcome: Global___Welcome | None = ...,
         plan: _builtins.bytes = ...,
+        chore: _cluster_pb2.Chore | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "plan", b"plan", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chore", b"chore", "content", b"content", "plan", b"plan", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "plan", b"plan", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chore", b"chore", "content", b"content", "plan", b"plan", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["welcome", "plan"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["welcome", "plan", "chore"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -227,6 +231,7 @@ class RankReport(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """These three are on a stream's first message."""
     @_builtins.property
@@ -239,6 +244,8 @@ class RankReport(_message.Message):
 
     @_builtins.property
     def status(self) -> Global___RankStatus: ...
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Verdict]: ...
     def __init__(
         self,
         *,
@@ -247,10 +254,11 @@ class RankReport(_message.Message):
         pool: Global___DecodePool | None = ...,
         steps: _abc.Iterable[Global___StepResults] | None = ...,
         status: Global___RankStatus | None = ...,
+        verdicts: _abc.Iterable[_cluster_pb2.Verdict] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "pool", b"pool", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "pool", b"pool", "rank", b"rank", "status", b"status", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "pool", b"pool", "rank", b"rank", "status", b"status", "steps", b"steps", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

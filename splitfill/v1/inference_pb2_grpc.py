@@ -272,3 +272,340 @@ class Inference:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class TrainingStub:
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.UpdateWeights = channel.stream_unary(
+                '/splitfill.v1.Training/UpdateWeights',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.WeightsPiece.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Weights.FromString,
+                _registered_method=True)
+        self.LoadWeights = channel.unary_unary(
+                '/splitfill.v1.Training/LoadWeights',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.LoadWeightsRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Weights.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/splitfill.v1.Training/Pause',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/splitfill.v1.Training/Resume',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+                _registered_method=True)
+        self.Abort = channel.unary_unary(
+                '/splitfill.v1.Training/Abort',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/splitfill.v1.Training/LoadAdapter',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/splitfill.v1.Training/UnloadAdapter',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+                _registered_method=True)
+
+
+class TrainingServicer:
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    def UpdateWeights(self, request_iterator, context):
+        """Each tensor's header and then its bytes, and lastly `commit`. Without that, nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadWeights(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abort(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_TrainingServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'UpdateWeights': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.WeightsPiece.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Weights.SerializeToString,
+            ),
+            'LoadWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadWeights,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.LoadWeightsRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Weights.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.PauseRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Done.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.ResumeRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Done.SerializeToString,
+            ),
+            'Abort': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abort,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.AbortRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Done.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Done.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.Done.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitfill.v1.Training', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitfill.v1.Training', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Training:
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    @staticmethod
+    def UpdateWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/splitfill.v1.Training/UpdateWeights',
+            splitfill_dot_v1_dot_inference__pb2.WeightsPiece.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/LoadWeights',
+            splitfill_dot_v1_dot_inference__pb2.LoadWeightsRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/Pause',
+            splitfill_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/Resume',
+            splitfill_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Abort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/Abort',
+            splitfill_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/LoadAdapter',
+            splitfill_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Training/UnloadAdapter',
+            splitfill_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -99,3 +99,94 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_inference_pb2.ModelInfo, _abc.Awaitable[_inference_pb2.ModelInfo]]: ...
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class TrainingStub:
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> TrainingAsyncStub: ...
+    UpdateWeights: _grpc.StreamUnaryMultiCallable[_inference_pb2.WeightsPiece, _inference_pb2.Weights]
+    """Each tensor's header and then its bytes, and lastly `commit`. Without that, nothing changes."""
+    LoadWeights: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadWeightsRequest, _inference_pb2.Weights]
+    Pause: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PauseRequest, _inference_pb2.Done]
+    Resume: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.Done]
+    Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.Done]
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadAdapterRequest, _inference_pb2.Done]
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadAdapterRequest, _inference_pb2.Done]
+
+@_typing.type_check_only
+class TrainingAsyncStub(TrainingStub):
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    UpdateWeights: _aio.StreamUnaryMultiCallable[_inference_pb2.WeightsPiece, _inference_pb2.Weights]  # type: ignore[assignment]
+    """Each tensor's header and then its bytes, and lastly `commit`. Without that, nothing changes."""
+    LoadWeights: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadWeightsRequest, _inference_pb2.Weights]  # type: ignore[assignment]
+    Pause: _aio.UnaryUnaryMultiCallable[_inference_pb2.PauseRequest, _inference_pb2.Done]  # type: ignore[assignment]
+    Resume: _aio.UnaryUnaryMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.Done]  # type: ignore[assignment]
+    Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.Done]  # type: ignore[assignment]
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadAdapterRequest, _inference_pb2.Done]  # type: ignore[assignment]
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadAdapterRequest, _inference_pb2.Done]  # type: ignore[assignment]
+
+class TrainingServicer(metaclass=_abc_1.ABCMeta):
+    """Changes the whole cluster, if the server has --allow-updates. A call returns once its change is in effect, and is
+    safe to repeat.
+    """
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.WeightsPiece],
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Weights, _abc.Awaitable[_inference_pb2.Weights]]:
+        """Each tensor's header and then its bytes, and lastly `commit`. Without that, nothing changes."""
+
+    @_abc_1.abstractmethod
+    def LoadWeights(
+        self,
+        request: _inference_pb2.LoadWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Weights, _abc.Awaitable[_inference_pb2.Weights]]: ...
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _inference_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Done, _abc.Awaitable[_inference_pb2.Done]]: ...
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _inference_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Done, _abc.Awaitable[_inference_pb2.Done]]: ...
+
+    @_abc_1.abstractmethod
+    def Abort(
+        self,
+        request: _inference_pb2.AbortRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Done, _abc.Awaitable[_inference_pb2.Done]]: ...
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _inference_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Done, _abc.Awaitable[_inference_pb2.Done]]: ...
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _inference_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Done, _abc.Awaitable[_inference_pb2.Done]]: ...
+
+def add_TrainingServicer_to_server(servicer: TrainingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

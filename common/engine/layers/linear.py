@@ -51,9 +51,26 @@ class MatrixModule(Loadable):
             tensors = self._gemm.allocate_quantised(self._shape, self.quantised)
             self.weight, self.scales = (nn.Parameter(tensor, requires_grad=False) for tensor in tensors)
         else:
-            dtype = reduce(torch.promote_types, [torch.float32 if isinstance(f, Quantised) else f for f in formats])
-            self.weight = nn.Parameter(self._gemm.allocate(self._shape, dtype, self.wide), requires_grad=False)
+            self.weight = nn.Parameter(self._gemm.allocate(self._shape, _widest(formats), self.wide), False)
         super().allocate(path, device, stored)
+
+    @torch.inference_mode()
+    def retype(self, path: str, device: torch.device, coming: Mapping[str, Format]) -> bool:
+        """Before new weights come: moves to the type that holds them unrounded, if that is another."""
+        names = [source.name for source in self.sources(path) if len(source.shape) > 1]
+        if self.quantised or not any(name in coming for name in names):
+            return False
+        formats, old = {name: coming.get(name, self.weight.dtype) for name in names}, self.matrix
+        if self._gemm.held_as(_widest(formats.values()), self.wide) == self.weight.dtype:
+            return False
+        self.allocate(path, device, formats)
+        if not all(name in coming for name in names):
+            for source, target in zip(self._unstacked(old), self._unstacked(self.matrix), strict=True):
+                self._gemm.write(target, 0, self._gemm.embed(torch.arange(self.outputs, device=device), source))
+        return True
+
+    def _unstacked(self, matrix: Matrix) -> list[Matrix]:
+        return [matrix.of(index) for index in range(self._shape[0])] if len(self._shape) == 3 else [matrix]
 
     def _quantised_format(self, formats: set[Format], parts: Sequence[Source]) -> Quantised | None:
         """With blocks that none of its cuts crosses. None if there are none that the back ends take."""
@@ -178,6 +195,10 @@ class TransposedLinear(Linear):
         weight, *bias = super().sources(path)
         yield weight._replace(shape=weight.shape[::-1])
         yield from bias
+
+
+def _widest(formats: Iterable[Format]) -> torch.dtype:
+    return reduce(torch.promote_types, [torch.float32 if isinstance(each, Quantised) else each for each in formats])
 
 
 def sibling(path: str, name: str) -> str:

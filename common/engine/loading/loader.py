@@ -1,7 +1,7 @@
 """Builds a checkpoint's model on `meta`, checks every tensor against it, and only then gives it memory and weights."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -67,7 +67,8 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
             return _draw_weights(model, checkpoint, backend.device.torch)
         with checkpoint.files.unchanged():
             tensors = open_tensors(checkpoint.files.weights)
-            if model.config.tied and _has_own_head(model, tensors):  # as in transformers, the file wins
+            # As in transformers, the file wins.
+            if model.config.tied and has_own_head(model, match_tensors(model, tensors)[0]):
                 model = build_model(checkpoint, backend.ops, settings, shard, untie=True)
             return _read_weights(model, tensors, backend.device.torch, shard)
     except torch.OutOfMemoryError:
@@ -78,6 +79,14 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
 
 
 def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
+    """Like `match_tensors`, for a whole checkpoint."""
+    taken, stored = match_tensors(model, tensors)
+    if missing := next((name for name in model.sources.by_name if name not in stored), None):
+        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
+    return taken, stored
+
+
+def match_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
     """Reads no values. Gives the tensors that the model takes, and the formats for `Model.allocate`."""
     taken: list[StoredTensor] = []
     stored: dict[str, Format] = {}
@@ -88,13 +97,12 @@ def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[li
         if matches := model.sources.match(name, tensor):
             taken.append(tensor)
             stored |= {source.name: part.format for source, part in matches}
-    if missing := next((name for name in model.sources.by_name if name not in stored), None):
-        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
     return taken, stored
 
 
 def _read_weights(model: Model, tensors: Mapping[str, StoredTensor], device: torch.device, shard: Shard) -> Model:
     taken, stored = check_tensors(model, tensors)
+    model.sources.note_spare(model.pairing.pair(tensors).keys() - {tensor.name for tensor in taken})
     model.allocate(device, stored)
     common = 0
     for tensor in taken:  # each is summed just before it is loaded, so the disk reads it once
@@ -119,11 +127,11 @@ def _draw_weights(model: Model, checkpoint: Checkpoint, device: torch.device) ->
     return model
 
 
-def _has_own_head(model: Model, tensors: Mapping[str, StoredTensor]) -> bool:
+def has_own_head(model: Model, taken: Sequence[StoredTensor]) -> bool:
     """Whether the checkpoint has two tensors for the tied embedding, and they differ."""
     both = [
         tensor
-        for tensor in check_tensors(model, tensors)[0]
+        for tensor in taken
         if any(source.name == model.embedding_name for source, _ in model.sources.match(tensor.name, tensor))
     ]
     return len(both) > 1 and not all(

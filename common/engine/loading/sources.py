@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -39,6 +39,7 @@ class Sources:
                     self.by_name[source.name].append(source)
         self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
         self._owners = set(map(_owner, self.by_name))
+        self._spare_owners: set[str] = set()
 
     def match(self, name: str, tensor: StoredTensor) -> list[tuple[Source, StoredTensor]]:
         """Each source that the tensor fills, with its part. Checks it, and reads no value."""
@@ -59,6 +60,14 @@ class Sources:
                     _check_plain(name, part.format)
                 matches.append((source, part))
         return matches
+
+    def note_spare(self, names: Iterable[str]) -> None:
+        """The checkpoint's tensors that fill no source."""
+        self._spare_owners = {_owner(unwrapped(name)) for name in names}
+
+    def is_spare(self, name: str) -> bool:
+        """Whether a tensor that fills no source belongs to the checkpoint all the same, as a vision tower's does."""
+        return _owner(unwrapped(name)) in self._spare_owners | self._owners
 
     def matters(self, name: str) -> bool:
         """Whether a tensor of this name would change the scores."""

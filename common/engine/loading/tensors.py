@@ -15,11 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.engine.loading.stored import Index, StoredTensor
+from splitfill._tensors import SAFETENSORS_TYPES
 from splitfill.errors import StartupError
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
-_DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32}
 _LENGTH_BYTES = 8
 
 
@@ -42,9 +40,13 @@ def _open_safetensors(path: Path) -> Iterator[StoredTensor]:
         raise StartupError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
     header.pop("__metadata__", None)
     for name, entry in sorted(header.items()):
-        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], torch.int64)  # which no model takes
-        fetch = partial(_read, path, data_start + entry["data_offsets"][0], shape, dtype)
-        yield StoredTensor.whole(name, shape, dtype, fetch)
+        dtype = SAFETENSORS_TYPES.get(entry["dtype"], "int64")  # which no model takes
+        yield tensor_at(path, data_start + entry["data_offsets"][0], name, entry["shape"], dtype)
+
+
+def tensor_at(path: Path, start: int, name: str, shape: Sequence[int], dtype: str) -> StoredTensor:
+    sizes, kind = tuple(shape), getattr(torch, dtype)
+    return StoredTensor.whole(name, sizes, kind, partial(_read, path, start, sizes, kind))
 
 
 def _read(path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:

@@ -29,7 +29,7 @@ _IRRELEVANT = {
 # these when they are false, zero or empty,
 _OFF = {
     *("suffix", "echo", "tools", "use_beam_search", "priority", "bad_words", "extra_args", "vllm_xargs"),
-    *("watermarking", "return_weight_versions", "return_token_offsets", "return_prompt_text", "custom_params"),
+    *("watermarking", "return_token_offsets", "return_prompt_text", "custom_params"),
     *("routed_experts_prompt_start", "routed_experts_start_len", "return_routed_experts", "return_hidden_states"),
     *("return_sampling_mask", "return_pooled_hidden_states", "return_entropy", "return_bytes", "image_data"),
     *("background", "require_reasoning", "include_obfuscation", "early_stopping", "functions", "documents"),
@@ -102,12 +102,12 @@ class Body(BaseModel):
 Schema = TypeVar("Schema", bound=Body)
 
 
-def parse(data: bytes | mmap.mmap, size: int, schema: type[Schema]) -> Schema:
+def parse(data: bytes | mmap.mmap, size: int, schema: type[Schema], query: dict[str, str] | None = None) -> Schema:
     content = load(data, size)
     if not isinstance(content, dict):
         raise InvalidRequestError("The body must be a JSON object.")
     try:
-        return schema.model_validate(content)
+        return schema.model_validate(content | query if query else content)
     except ValidationError as errors:
         raise _explained(errors, schema) from None
 

@@ -41,8 +41,12 @@ class Dialect(ABC, Generic[Schema]):
     def last_events(self) -> Iterable[object]:
         return ()
 
+    def prompt_named(self, request_id: str) -> int | None:
+        """The index of the prompt that has this id, in a dialect that gives each its own."""
+        return None
+
     async def reply(self, call: Call) -> AsyncIterator[bytes]:
-        self.call = call
+        self.call, call.prompt_named = call, self.prompt_named
         whole: dict[int, Results] = {}
         async for batch in call.batches(SPAN_BYTES):
             if self.streams:

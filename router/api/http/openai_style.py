@@ -82,6 +82,7 @@ class CallFields(Body):
     request_id: str | None = None
     cache_salt: str = ""
     return_token_ids: bool = False
+    return_weight_versions: bool = False
 
 
 Schema = TypeVar("Schema", bound=CallFields)
@@ -144,8 +145,11 @@ class OpenAiStyle(Dialect[Schema]):
             index, output = results.index * self.fields.n + number, results.outputs.get(number, Spans())
             stopped_by = output[-1].stopped_by if output else None
             named_stop = isinstance(stopped_by, str) or stopped_by in self._stop_ids
+            ending: dict[str, Any]
             ending = {"finish_reason": output.finish_reason, "stop_reason": stopped_by if named_stop else None}
             ids = {"token_ids": output.token_ids} if self.body.return_token_ids else {}
+            if self.body.return_weight_versions:
+                ending["weight_versions"] = output.weight_versions(self.call.jobs[results.index].prompt_length)
             yield {"index": index} | self.choice(results, index, output) | ids | ending
 
     def choices_with_news(self, results: Results) -> Iterable[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ class Spans(list[Span]):
     def add(self, span: Span) -> None:
         """Joins short spans, since rendering has a cost for each."""
         last = self[-1] if self else None
-        if last is None or last.scored != span.scored or last.records.nbytes + span.records.nbytes > SPAN_BYTES // 4:
+        alike = last is not None and (last.scored, last.version) == (span.scored, span.version)
+        if last is None or not alike or last.records.nbytes + span.records.nbytes > SPAN_BYTES // 4:
             self.append(span)
         else:
             records = np.frombuffer(last.records.tobytes() + span.records.tobytes(), span.records.dtype)
@@ -43,6 +44,14 @@ class Spans(list[Span]):
     @property
     def text(self) -> str:
         return "".join(chain.from_iterable(span.texts or () for span in self))
+
+    def weight_versions(self, prompt_length: int) -> list[dict[str, Any]]:
+        """Of an output, over its own indexes."""
+        runs = [list(run) for _, run in groupby((span for span in self if len(span.records)), lambda s: s.version)]
+        return [
+            {"version": run[0].version, "start": run[0].start - prompt_length, "end": run[-1].stop - prompt_length}
+            for run in runs
+        ]
 
     @property
     def finish_reason(self) -> str | None:

@@ -16,6 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from common.protocol.ledger import WEIGHTS
 from router.api import open_files
 from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
@@ -29,10 +30,12 @@ from router.api.http.metrics import Metrics
 from router.api.http.sglang import Sglang, SglangRequest
 from router.api.http.token_api import TokenApi, TokenRequest
 from router.api.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from router.api.http.training import ABSENT, CHANGES, change_endpoint
 from router.api.http.transport import error_response, json_response
 from router.fleet import commands
-from router.fleet.placement import Peer
+from router.fleet.placement import Fleet, Peer
 from router.requests.calls import Calls
+from router.updates.cluster import Updates
 from splitfill.errors import SplitfillError, StartupError
 from splitfill.settings import Settings
 
@@ -48,7 +51,7 @@ _ROUTES: list[tuple[str, str, type[Body], Translate]] = [
 _SCHEMAS = "#/components/schemas/{model}"
 
 
-def build_app(calls: Calls, settings: Settings) -> FastAPI:
+def build_app(calls: Calls, updates: Updates | None, settings: Settings) -> FastAPI:
     app = FastAPI(title="Splitfill", redoc_url=None)
     with contextlib.suppress(PackageNotFoundError):
         app.version = version("splitfill")
@@ -63,17 +66,21 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
         message, path = error.detail, request.scope["path"][:200]
         if allowed := (error.headers or {}).get("Allow"):
             message = f"{path} takes {allowed}, not {request.method}."
+        elif path in ABSENT:
+            message = f"There is no route {path}. {ABSENT[path]}"
         elif "endpoint" not in request.scope:
             message = f"There is no route {path}. /docs lists the routes; OpenAI's clients need a URL that ends in /v1."
         response = error_response(error.status_code, message)
         response.headers.update(error.headers or {})
         return response
 
-    for path, summary, schema, translate in _ROUTES:
+    posts = [(path, about, body, _endpoint(calls, body, translate, settings)) for path, about, body, translate in _ROUTES]
+    if updates:
+        posts += [(path, about, body, change_endpoint(updates, body, settings.stall_timeout)) for path, about, body in CHANGES]
+    for path, summary, schema, endpoint in posts:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
-        described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate, settings))
-    app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
+        app.post(path, summary=summary, openapi_extra={"requestBody": {"required": True, "content": content}})(endpoint)
+    app.openapi = partial(_with_schemas, app.openapi, [each[2] for each in posts])  # type: ignore[method-assign]
 
     @app.get(FLUSH_BY_GET)
     @app.post("/flush_cache")  # SGLang's name
@@ -97,7 +104,6 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
     @app.get("/get_model_info")  # SGLang's, under its older and its present name
     @app.get("/model_info")
     async def model_info() -> Response:
-        versions = {peer.identity.fingerprint.get("weights") for peer in dispatcher.fleet.peers if peer.usable}
         return json_response(
             {
                 "model_path": settings.model,
@@ -105,11 +111,20 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
                 "tokenizer_path": settings.model,
                 "is_generation": True,
                 "preferred_sampling_params": None,
-                "weight_version": versions.pop() if len(versions) == 1 else None,
+                "weight_version": dispatcher.fleet.weight_version,
                 "has_image_understanding": False,
                 "has_audio_understanding": False,
             }
         )
+
+    @app.get("/get_weight_version")  # SGLang's
+    @app.get("/weight_info")  # vLLM's
+    async def weight_version() -> Response:
+        return json_response({"weight_version": dispatcher.fleet.weight_version})
+
+    @app.get("/is_paused")  # vLLM's
+    async def is_paused() -> Response:
+        return json_response({"is_paused": bool(dispatcher.fleet.ledger.pause)})
 
     @app.get("/health")  # clients take a 200 from it to mean ready
     @app.get("/health_generate")  # SGLang's
@@ -132,6 +147,8 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
             {
                 "model": model.name,
                 "ready": calls.obstacle() is None,
+                "paused": dispatcher.fleet.ledger.pause or None,
+                "weight_version": dispatcher.fleet.weight_version,
                 "requests": dispatcher.open_requests,
                 "grpc_port": settings.grpc_port,
                 "grpc_tls": bool(settings.tls_cert),
@@ -140,40 +157,40 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
                 "output_tokens": calls.statistics.output_tokens,
                 "retractions": dispatcher.retractions,
                 "worker_losses": dispatcher.worker_losses,
-                "workers": [_worker_status(peer) for peer in dispatcher.fleet.peers],
+                "workers": [_worker_status(peer, dispatcher.fleet) for peer in dispatcher.fleet.peers],
             }
         )
 
     return app
 
 
-def _endpoint(calls: Calls, schema: type[Body], translate: Translate, settings: Settings) -> Callable[[], Any]:
+def _endpoint(calls: Calls, schema: type[Body], translate: Translate, settings: Settings) -> Callable[..., Any]:
     async def answer() -> Response:
         return Exchange(calls, schema, translate, settings.stall_timeout)
 
     return answer
 
 
-def _with_schemas(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _with_schemas(describe: Callable[[], dict[str, Any]], bodies: list[type[Body]]) -> dict[str, Any]:
     """FastAPI does not parse the bodies, so it does not know them."""
-    _, schemas = models_json_schema([(schema, "validation") for _, _, schema, _ in _ROUTES], ref_template=_SCHEMAS)
+    _, schemas = models_json_schema([(schema, "validation") for schema in bodies], ref_template=_SCHEMAS)
     key = {"apiKey": {"type": "http", "scheme": "bearer"}}
     components = {"schemas": schemas["$defs"], "securitySchemes": key}
     return describe() | {"components": components, "security": [{}, {"apiKey": []}]}
 
 
-def _worker_status(peer: Peer) -> dict[str, object]:
+def _worker_status(peer: Peer, fleet: Fleet) -> dict[str, object]:
     identity = peer.identity
     return {
         "role": peer.role,
         "address": peer.address,
         "pids": [] if peer.problem else identity.pids,
-        "problem": peer.problem,
-        **peer.load._asdict(),
+        "problem": peer.problem or peer.load.update_error or None,
+        **{name: value for name, value in peer.load._asdict().items() if name not in ("update_error", "failed_stamp")},
         "kv_pages_total": identity.kv_pages,
         "kv_page_tokens": identity.page_tokens,
         "kv_bytes_per_token": identity.kv_bytes_per_token,
-        "weight_version": identity.fingerprint.get("weights"),
+        "weight_version": None if WEIGHTS in peer.behind else fleet.version_on(peer) or None,
     }
 
 
@@ -184,7 +201,7 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(calls: Calls, settings: Settings, grace_s: float) -> AsyncIterator[None]:
+async def serving_http(calls: Calls, updates: Updates | None, settings: Settings, grace_s: float) -> AsyncIterator[None]:
     host, port = settings.host, settings.port
     # asyncio turns Nagle's delay off only on sockets that name TCP as their protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
@@ -196,7 +213,7 @@ async def serving_http(calls: Calls, settings: Settings, grace_s: float) -> Asyn
         listener.close()
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from None
     config = uvicorn.Config(
-        build_app(calls, settings),
+        build_app(calls, updates, settings),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         # The other files are for gRPC's clients and the workers.

@@ -1,5 +1,6 @@
 """SGLang's POST /generate."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -107,6 +108,13 @@ class Sglang(Dialect[SglangRequest]):
                 place = {"index": self._firsts[index] + choice} if self._listed else {}
                 yield self._reply(results, choice) | place
 
+    def prompt_named(self, request_id: str) -> int | None:
+        if isinstance(self.body.rid, list):
+            return self.body.rid.index(request_id) if request_id in self.body.rid else None
+        place = request_id.removeprefix(f"{self.call.id}_")
+        is_place = place != request_id and place.isascii() and place.isdigit() and len(place) < 10
+        return bisect_right(self._firsts, int(place)) - 1 if is_place else None
+
     def _option(self, name: str, index: int) -> Any:
         value = getattr(self.body, name)
         if not isinstance(value, list) or (name == "token_ids_logprob" and (not value or isinstance(value[0], int))):
@@ -143,7 +151,8 @@ class Sglang(Dialect[SglangRequest]):
         length, finish_reason = output[-1].stop - output[0].start, None
         if output.finish_reason:
             detail = {"length": length} if output.finish_reason == "length" else {"matched": output[-1].stopped_by}
-            finish_reason = {"type": output.finish_reason, **detail}
+            finish_reason = {"type": output.finish_reason, **({} if output.finish_reason == "abort" else detail)}
+        versions = output.weight_versions(output[0].start)
         own_id = self.body.rid[results.index] if isinstance(self.body.rid, list) else None
         meta_info: dict[str, Any] = {
             "id": own_id or (f"{self.call.id}_{place}" if self._listed else self.call.id),
@@ -152,7 +161,8 @@ class Sglang(Dialect[SglangRequest]):
             "completion_tokens": length,
             "cached_tokens": usage.cached_tokens if usage else 0,
             "num_retractions": usage.retractions if usage else 0,
-            "weight_version": usage and usage.weight_version,
+            "weight_version": versions[-1]["version"] if versions else usage and usage.weight_version,
+            "weight_versions": versions,
         }
         if self._option("return_logprob", results.index):
             meta_info |= self._logprobs(results, output)

@@ -40,6 +40,7 @@ class TokenSamplingParams(SamplingFields):
 class TokenRequest(CallFields):
     token_ids: Ids = Field(description="a list of token ids")
     sampling_params: TokenSamplingParams = TokenSamplingParams()
+    return_weight_versions: bool = True
 
 
 class TokenApi(OpenAiStyle[TokenRequest]):

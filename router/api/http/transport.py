@@ -25,8 +25,10 @@ def json_response(content: object, status: int = 200, headers: dict[str, str] | 
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-def error_response(status: int, message: str, code: str | None = None) -> Response:
-    return json_response(_error(status, message, code), status, _ERROR_HEADERS.get(status))
+def error_response(
+    status: int, message: str, code: str | None = None, beside: dict[str, Any] | None = None
+) -> Response:
+    return json_response(_error(status, message, code) | (beside or {}), status, _ERROR_HEADERS.get(status))
 
 
 def _error(status: int, message: str, code: str | None) -> dict[str, Any]:

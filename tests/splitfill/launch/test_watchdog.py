@@ -36,7 +36,7 @@ def test_a_pause_in_mid_step_is_not_a_stall(monkeypatch):
     monkeypatch.setattr(worker, "STALL_LIMIT_S", 2)
 
     async def pause():
-        shell = worker.Worker(lambda: 0, Lifecycle(), 0)
+        shell = worker.Worker(lambda: 0, Lifecycle(), 0, None)
         shell._in_flight.append(None)
         watch = asyncio.create_task(shell._watch_progress())
         await asyncio.sleep(0)

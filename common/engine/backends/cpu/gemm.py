@@ -29,8 +29,11 @@ class NativeGemm(GemmOps):
         self._kernels = kernels
         self._region = torch.empty(0, dtype=torch.uint8)
 
+    def held_as(self, stored: torch.dtype, wide: bool) -> torch.dtype:
+        return stored if stored in _FORMATS else torch.float32
+
     def allocate(self, shape: tuple[int, ...], stored: torch.dtype, wide: bool) -> Tensor:
-        dtype = stored if stored in _FORMATS else torch.float32
+        dtype = self.held_as(stored, wide)
         return self._zeros(_packed_shape(shape, 2 if dtype == torch.bfloat16 else 1), dtype)
 
     def allocate_quantised(self, shape: tuple[int, ...], format: Quantised) -> tuple[Tensor, Tensor]:

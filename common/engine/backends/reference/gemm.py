@@ -36,9 +36,12 @@ class GemmOps:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
 
+    def held_as(self, stored: torch.dtype, wide: bool) -> torch.dtype:
+        return torch.float32 if wide else self._dtype
+
     def allocate(self, shape: tuple[int, ...], stored: torch.dtype, wide: bool) -> Tensor:
         """Room for weights that come as `stored`. Products with a `wide` matrix are float32 in any model."""
-        return torch.empty(shape, dtype=torch.float32 if wide else self._dtype, device=self._device.torch)
+        return torch.empty(shape, dtype=self.held_as(stored, wide), device=self._device.torch)
 
     def write(self, matrix: Matrix, first: int, values: Tensor) -> None:
         """Casts and packs [count, inputs] into the outputs from `first` on."""
