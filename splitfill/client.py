@@ -25,6 +25,7 @@ Folder = str | PathLike[str]
 class PromptArguments(TypedDict, total=False):
     add_special_tokens: bool  # default: True
     cache_salt: str  # only requests with the same salt share cached prefixes
+    model: str | None  # a LoRA adapter's name; default: the model itself
 
 
 class ScoreArguments(PromptArguments, total=False):
@@ -298,7 +299,7 @@ def _generate_request(
 
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:
-    return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer)
+    return ModelInfo(info.name, info.max_model_len, info.vocab_size, info.has_tokenizer, tuple(info.adapters))
 
 
 @contextmanager
