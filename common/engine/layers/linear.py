@@ -70,23 +70,6 @@ class MatrixModule(Loadable):
             self.weight = nn.Parameter(self._gemm.allocate(self._shape, _widest(formats), self.wide), False)
         super().allocate(path, device, stored)
 
-    def adaptable(self, path: str) -> dict[str, tuple[int, int]]:
-        """The checkpoint's projections that an adapter may change here, with their outputs and inputs."""
-        matrices = [source for source in self.sources(path) if len(source.shape) == 2] if self.takes_adapters else []
-        return {
-            name.removesuffix(".weight"): (columns, rows) if self.transposed else (rows, columns)
-            for name, (rows, columns), *_ in matrices
-        }
-
-    def low_rank(self, path: str, factors: Mapping[str, Factors]) -> LowRank:
-        """From the factors of some of its `adaptable` projections."""
-        return LowRank(*(self._gemm.pack(each.to(self._adapter_dtype)) for each in self._arrange(path, factors)))
-
-    def _arrange(self, path: str, factors: Mapping[str, Factors]) -> Factors:
-        """As factors of its own weight."""
-        (only,) = factors.values()
-        return only
-
     @torch.inference_mode()
     def retype(self, path: str, device: torch.device, coming: Mapping[str, Format]) -> bool:
         """Before new weights come: moves to the type that holds them unrounded, if that is another."""
@@ -104,6 +87,23 @@ class MatrixModule(Loadable):
 
     def _unstacked(self, matrix: Matrix) -> list[Matrix]:
         return [matrix.of(index) for index in range(self._shape[0])] if len(self._shape) == 3 else [matrix]
+
+    def adaptable(self, path: str) -> dict[str, tuple[int, int]]:
+        """The checkpoint's projections that an adapter may change here, with their outputs and inputs."""
+        matrices = [source for source in self.sources(path) if len(source.shape) == 2] if self.takes_adapters else []
+        return {
+            name.removesuffix(".weight"): (columns, rows) if self.transposed else (rows, columns)
+            for name, (rows, columns), *_ in matrices
+        }
+
+    def low_rank(self, path: str, factors: Mapping[str, Factors]) -> LowRank:
+        """From the factors of some of its `adaptable` projections."""
+        return LowRank(*(self._gemm.pack(each.to(self._adapter_dtype)) for each in self._arrange(path, factors)))
+
+    def _arrange(self, path: str, factors: Mapping[str, Factors]) -> Factors:
+        """As factors of its own weight."""
+        (only,) = factors.values()
+        return only
 
     def _quantised_format(self, formats: set[Format], parts: Sequence[Source]) -> Quantised | None:
         """With blocks that none of its cuts crosses. None if there are none that the back ends take."""
