@@ -56,6 +56,8 @@ class GroupPlan(NamedTuple):
     plans: Mapping[int, Plan]
     # The number of continuations on each rank.
     batch_sizes: Sequence[int]
+    # Of all continuations, rank by rank, since divided MLPs see them all. Empty if none has one.
+    adapters: Sequence[str] = ()
 
 
 class PlanCodec:
@@ -84,6 +86,7 @@ class PlanCodec:
             ended=map(_write_choice, plan.ended),
             dropped=plan.dropped,
             batch_sizes=step.batch_sizes,
+            adapters=step.adapters,
         )
         for pages, arrivals in groupby(plan.arrivals, lambda arrival: arrival.pages):
             message.arrivals.add(pages=pages, tickets=[arrival.frame.data.ticket for arrival in arrivals])
@@ -119,7 +122,7 @@ class PlanCodec:
             pages = {window: tuple(table.pages) for window, table in each.tables.items()}
             copies = [PageCopy(copy.source, copy.target, copy.window) for copy in each.copies]
             plan.continuations.append(Continuation(job, choice, range(each.start, each.stop), log, pages, copies))
-        return GroupPlan({self._rank: plan}, list(message.batch_sizes))
+        return GroupPlan({self._rank: plan}, list(message.batch_sizes), list(message.adapters))
 
 
 def new_log(job: Job) -> Tokens:

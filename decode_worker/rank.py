@@ -1,7 +1,7 @@
 """One rank of a decode worker: it runs its share of each plan."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class DecodeRank(Rank[GroupPlan]):
         return [writer.write(plan) for writer in self._writers]
 
     def launch(self, plan: GroupPlan) -> asyncio.Future[Results]:
-        return self.thread.step(lambda: self._launch(plan.plans.get(self._number) or Plan(), plan.batch_sizes))
+        return self.thread.step(lambda: self._launch(plan.plans.get(self._number) or Plan(), plan))
 
     def hold(self, item: Fragment | KvFrame) -> None:
         """On a rank above 0. What comes before the group has met was meant for an earlier one."""
@@ -58,7 +58,7 @@ class DecodeRank(Rank[GroupPlan]):
         faults, self._faults = self._faults, []
         return pb.RankStatus(frames=self._inbox.report(), faults=map(wire.write_event, faults))
 
-    def _launch(self, plan: Plan, batch_sizes: Sequence[int]) -> Callable[[], Results]:
+    def _launch(self, plan: Plan, group: GroupPlan) -> Callable[[], Results]:
         engine = self._engine
         engine.advance()  # the leader watches its own progress, and may have no rows for hours
         self._strategy.forget(plan.ended)
@@ -66,9 +66,9 @@ class DecodeRank(Rank[GroupPlan]):
             with engine.device.inbound():  # no step in flight names a reservation's pages
                 for arrival in plan.arrivals:
                     self._write(arrival)
-        if plan.continuations or (engine.model.sharded and any(batch_sizes)):
+        if plan.continuations or (engine.model.sharded and any(group.batch_sizes)):
             engine.pool.copy(copy for each in plan.continuations for copy in each.copies)
-            return self._strategy.launch(plan.continuations, self._peers, batch_sizes)
+            return self._strategy.launch(plan.continuations, self._peers, group.batch_sizes, group.adapters)
         written = engine.device.fence()
 
         def nothing() -> Results:

@@ -80,7 +80,8 @@ class DecodeScheduler:
         plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan(runs=not waits))}
         self._admit()
         sizes = [len(plans[rank].continuations) if rank in plans else 0 for rank in range(len(batches))]
-        return GroupPlan(plans, sizes) if plans else None
+        adapters = [each.job.adapter for rank in sorted(plans) for each in plans[rank].continuations]
+        return GroupPlan(plans, sizes, adapters if any(adapters) else ()) if plans else None
 
     def record(self, step: GroupPlan, results: Iterable[Fragment | Event]) -> None:
         owners = {each.job.lease: rank for rank, plan in step.plans.items() for each in plan.continuations}

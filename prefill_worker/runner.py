@@ -111,7 +111,8 @@ class PrefillRunner:
             for chunk in chunks
         ]
         if chunks:
-            exchange = engine.exchange(self._peers, _rows_by_rank(chunks, self._shard.ranks))
+            ranks = self._shard.ranks
+            exchange = engine.exchange(self._peers, _rows_by_rank(chunks, ranks), _adapters_by_rank(chunks, ranks))
             hidden = engine.forward(sequences, tokens, self._peers, exchange)
         else:
             hidden = torch.empty(
@@ -152,6 +153,11 @@ class PrefillRunner:
 
 def _rows_by_rank(chunks: list[Chunk], ranks: int) -> list[int]:
     return [sum(len(Shard(rank, ranks).own(chunk.start, chunk.stop)) for chunk in chunks) for rank in range(ranks)]
+
+
+def _adapters_by_rank(chunks: list[Chunk], ranks: int) -> Iterator[tuple[str, int]]:
+    for rank in range(ranks):
+        yield from ((chunk.job.adapter, len(Shard(rank, ranks).own(chunk.start, chunk.stop))) for chunk in chunks)
 
 
 def readouts_of(job: Job, own: range, rows: range, draws: bool = True) -> list[Readout]:

@@ -1,7 +1,7 @@
 """The layout of one step's rows."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -84,16 +84,16 @@ def flatten(ranges: Sequence[range]) -> Indexes:
     return np.concatenate([np.arange(values.start, values.stop, values.step) for values in ranges])
 
 
-def row_adapters(sequences: Sequence[SequenceRows]) -> NDArray[np.str_]:
-    adapters = np.array([each.adapter for each in sequences], np.str_)
-    return adapters.repeat([len(each.local_positions) for each in sequences]) if sequences else adapters
-
-
-def rows_by_adapter(adapters: NDArray[np.str_], device: Device) -> AdapterRows:
-    """From each row's adapter. Neighbours become a slice, which needs no copy."""
-    found = {digest: np.flatnonzero(adapters == digest) for digest in set(adapters.tolist()) if digest}
+def rows_by_adapter(runs: Iterable[tuple[str, int]], device: Device) -> AdapterRows:
+    """From the adapter and the length of each run of rows. Neighbours become a slice, which needs no copy."""
+    found: dict[str, list[int]] = {}
+    first = 0
+    for digest, length in runs:
+        if digest and length:
+            found.setdefault(digest, []).extend(range(first, first + length))
+        first += length
     return {
-        digest: slice(int(rows[0]), int(rows[-1]) + 1) if rows[-1] - rows[0] < len(rows) else device.to_device(rows)
+        digest: slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else device.to_device(np.array(rows))
         for digest, rows in found.items()
     }
 

@@ -1,7 +1,7 @@
 """A model with its pool and head. Prefill and decode each put one together in their own way."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from common.checkpoint import Checkpoint
 from common.engine.adapters import attach_adapter, detach_adapter
 from common.engine.backends.backend import Backend
-from common.engine.batch import SequenceRows, causal, row_adapters
+from common.engine.batch import SequenceRows, causal, rows_by_adapter
 from common.engine.graphs import Graphs
 from common.engine.loading.stored import StoredTensor
 from common.engine.models.base import Model
@@ -51,17 +51,15 @@ class Engine:
             raise LookupError(f"A step needs the adapter {missing.pop()}, which is not loaded.")
         if self._graphs and self._graphs.takes(len(tokens)) and not adapters:
             return self._graphs.forward(sequences, tokens)
-        if exchange and self._adapters and self.model.dense_shards > 1:
-            exchange.share_adapters(row_adapters(sequences), self._adapters)
         return self.model(tokens, self.step(sequences, peers, exchange=exchange))
 
     def load_adapter(self, digest: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
-        """Between steps, and between the same two on all ranks of a group. Nothing stays mapped to the file."""
+        """Between steps. Nothing stays mapped to the file."""
         attach_adapter(self.model, digest, config, tensors)
         self._adapters.add(digest)
 
     def unload_adapter(self, digest: str) -> None:
-        """Like `load_adapter`. No later step may name it."""
+        """Between steps. No later step may name it."""
         detach_adapter(self.model, digest)
         self._adapters.discard(digest)
 
@@ -74,9 +72,16 @@ class Engine:
     ) -> Step:
         return PackedStep(sequences, self.pool, self.backend, self.advance, peers, mask, exchange)
 
-    def exchange(self, peers: Collectives | None, rows: Sequence[int]) -> RowExchange | None:
-        """For a step in which the ranks own that many rows, if they have divided the weights."""
-        return RowExchange(peers, rows, self.device) if peers and self.model.sharded else None
+    def exchange(
+        self, peers: Collectives | None, rows: Sequence[int], adapters: Iterable[tuple[str, int]] = ()
+    ) -> RowExchange | None:
+        """For a step in which the ranks own that many rows, if they have divided the weights.
+
+        `adapters` has the adapter and the length of each run of those rows, rank by rank.
+        """
+        if not (peers and self.model.sharded):
+            return None
+        return RowExchange(peers, rows, self.device, rows_by_adapter(adapters, self.device))
 
     def identity(self, checkpoint: Checkpoint, settings: Settings, pages: int, page_tokens: int) -> Identity:
         layout, shards = self.pool.layout, self.model.dense_shards

@@ -11,7 +11,7 @@ from common.cache.state import WHOLE
 from common.engine.backends.backend import Backend
 from common.engine.backends.index_keys import IndexKeys, Search
 from common.engine.backends.reference.attention import Attention, Selection
-from common.engine.batch import AdapterRows, SequenceRows, Visibility, causal, flatten, row_adapters, rows_by_adapter
+from common.engine.batch import AdapterRows, SequenceRows, Visibility, causal, flatten, rows_by_adapter
 from common.engine.pool import KvPool, unpack
 from common.engine.recurrence import Recurrence, Rule, plan_recurrence
 from common.engine.transfer.gather import GatheredPages
@@ -110,8 +110,9 @@ class PackedStep(Step):
         self._gathered = GatheredPages(sequences, pool, backend.device, peers) if peers else None
         self._sequences = self._gathered.sequences if self._gathered else sequences
         self._page_tokens = pool.page_slots * shard.ranks
-        if any(each.adapter for each in sequences):
-            self.adapters = rows_by_adapter(row_adapters(sequences), backend.device)
+        self.adapters = rows_by_adapter(
+            ((each.adapter, len(each.local_positions)) for each in sequences), backend.device
+        )
         if pool.states:
             self._recurrence = plan_recurrence(pool, sequences, backend.device, peers)
 

@@ -10,7 +10,11 @@ from decode_worker.plan import ChoiceId, Continuation
 
 class Strategy(Protocol):
     def launch(
-        self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
+        self,
+        own: Sequence[Continuation],
+        peers: Collectives | None = None,
+        batch_sizes: Sequence[int] = (),
+        adapters: Sequence[str] = (),
     ) -> Callable[[], Results]:
         """Runs this rank's choices. If `peers` share the weights, each runs the model as often as the others.
 

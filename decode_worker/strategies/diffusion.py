@@ -22,7 +22,11 @@ class DiffusionDecoding:
         self._canvases: dict[ChoiceId, Canvas] = {}
 
     def launch(
-        self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
+        self,
+        own: Sequence[Continuation],
+        peers: Collectives | None = None,
+        batch_sizes: Sequence[int] = (),
+        adapters: Sequence[str] = (),
     ) -> Callable[[], Results]:
         # As many choices as make a chunk go through the model at once. That bounds the activations.
         size = max(1, self._engine.backend.limits.chunk_tokens // self._schedule.canvas_length)

@@ -25,7 +25,11 @@ class PlainDecoding:
         self._drawn_rows: dict[ChoiceId, int] = {}
 
     def launch(
-        self, own: Sequence[Continuation], peers: Collectives | None = None, batch_sizes: Sequence[int] = ()
+        self,
+        own: Sequence[Continuation],
+        peers: Collectives | None = None,
+        batch_sizes: Sequence[int] = (),
+        adapters: Sequence[str] = (),
     ) -> Callable[[], Results]:
         engine = self._engine
         tokens, sequences, readouts = self._input_tokens(own), [], []
@@ -36,7 +40,8 @@ class PlainDecoding:
             )
             predicted = range(positions.stop, positions.stop + 1)
             readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
-        hidden = engine.forward(sequences, tokens, exchange=engine.exchange(peers, batch_sizes))
+        exchange = engine.exchange(peers, batch_sizes, ((adapter, 1) for adapter in adapters))
+        hidden = engine.forward(sequences, tokens, exchange=exchange)
         head = engine.head.launch(hidden, tokens, readouts)
         self._drawn = head.drawn
         self._drawn_rows = {(each.job.lease, each.choice): row for row, each in enumerate(own)}

@@ -505,6 +505,7 @@ class DecodePlan(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     ARRIVALS_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     BATCH_SIZES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Job]:
@@ -521,6 +522,10 @@ class DecodePlan(_message.Message):
         """The tickets of frames that nothing needs."""
 
     @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The adapter of every continuation of the group, rank by rank. Empty if none has one."""
+
+    @_builtins.property
     def batch_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The number of continuations on each rank of the group."""
 
@@ -532,11 +537,12 @@ class DecodePlan(_message.Message):
         ended: _abc.Iterable[Global___Choice] | None = ...,
         arrivals: _abc.Iterable[Global___Arrivals] | None = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
         batch_sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,14 +1,13 @@
 """How rows reach feed-forward weights that a group has divided, and how the results return to their owners."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.backends.device import Device
-from common.engine.batch import AdapterRows, rows_by_adapter
+from common.engine.batch import AdapterRows
 from common.group.collectives import Collectives
 
 
@@ -18,15 +17,10 @@ class RowExchange:
     Nothing is summed on the way. The owner gets the parts, and adds them in an order that no batch changes.
     """
 
-    def __init__(self, peers: Collectives, counts: Sequence[int], device: Device) -> None:
+    def __init__(self, peers: Collectives, counts: Sequence[int], device: Device, adapters: AdapterRows) -> None:
+        """`adapters` are for all ranks' rows, rank by rank."""
         self._peers, self._counts, self._device = peers, list(counts), device
-        self._adapters: AdapterRows = {}
-
-    def share_adapters(self, own: NDArray[np.str_], loaded: Collection[str]) -> None:
-        """Tells all ranks the adapter of each of this rank's rows. They must have loaded the same ones."""
-        digests = np.array(["", *sorted(loaded)])
-        (numbers,) = self._gather(self._device.to_device(np.searchsorted(digests, own))[:, None])
-        self._adapters = rows_by_adapter(digests[numbers.cpu().numpy().ravel()], self._device)
+        self._adapters = adapters
 
     def through_mlp(self, x: Tensor, own_part: Callable[[Tensor, AdapterRows], Tensor]) -> Tensor:
         """[rows, ranks, width]: what each rank's slice of an MLP makes of this rank's rows."""
