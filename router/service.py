@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
@@ -53,6 +54,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     guard = public_guard(settings)
     lifecycle.fingerprint.update(checkpoint.fingerprint())
     fleet = Fleet(lifecycle.fingerprint, [], settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
+    model = replace(model, adapters=fleet.ledger.adapter_names)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)
@@ -90,9 +92,8 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
     elif settings.chat_template:
         raise StartupError(f"--chat-template needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
     defaults, denoises = read_defaults(checkpoint, eos), checkpoint.denoising is not None
-    return ServedModel(
-        settings.name, checkpoint.vocab_size, checkpoint.max_model_len, defaults, vocabulary, template, denoises
-    )
+    sizes = checkpoint.vocab_size, checkpoint.max_model_len
+    return ServedModel(settings.name, *sizes, defaults, vocabulary, template, denoises, settings.allow_updates)
 
 
 def _intake(dispatcher: Dispatcher) -> Intake:

@@ -78,6 +78,7 @@ class ServedModel:
     chat_template: ChatTemplate | None = None
     # Whether it makes blocks of tokens by denoising, on a schedule of its own.
     denoises: bool = False
+    may_load_adapters: bool = False
     # The names of the LoRA adapters that are loaded now. Any thread may ask.
     adapters: Callable[[], Collection[str]] = tuple
 

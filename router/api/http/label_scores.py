@@ -54,7 +54,7 @@ class LabelScores(Dialect[LabelScoreRequest]):
             raise InvalidRequestError("temperature only applies with apply_softmax. Set it to true.")
         check_salt(body.cache_salt)
         # SGLang takes any name. Where it could mean an adapter, the base model's scores must not pass for that one's.
-        self.adapter = model.adapter(body.model) if model.adapters() else ""
+        self.adapter = model.adapter(body.model) if model.may_load_adapters or model.adapters() else ""
         self._request = pb.ScoreItemsRequest(cache_salt=body.cache_salt, model=self.adapter)
         labels: Any = body.label_token_ids
         per_item = bool(labels) and not isinstance(labels[0], int)
