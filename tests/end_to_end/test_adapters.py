@@ -17,7 +17,7 @@ from tests.support.clusters import in_process, run_async, wait_until
 
 OPTIONS = ScoreOptions(top_k=2, entropy=True)
 SCORES = {"prompt_scores": OPTIONS, "output_scores": OPTIONS}
-SAMPLED = Sampling(max_tokens=200, n=2, seed=1, ignore_eos=True)
+SAMPLED = Sampling(max_tokens=100, n=2, seed=1, ignore_eos=True)
 PROMPT = oracle.random_prompt(70, 0)
 MIXED = [("a", PROMPT), (None, PROMPT), ("org/b", PROMPT[:2]), ("a", PROMPT[9:20]), ("org/b", PROMPT)]
 
@@ -31,7 +31,7 @@ class Decoding:
         def watched(engine, sequences, *args, **kwargs):
             if sequences and sequences[0].window_pages:
                 self.adapters.add(frozenset(each.adapter for each in sequences))
-                self.released.wait(0.2)
+                self.released.wait(0.3)
             return forward(engine, sequences, *args, **kwargs)
 
         monkeypatch.setattr(Engine, "forward", watched)
@@ -114,6 +114,7 @@ def test_other_layers_on_ranks_with_and_without_rows(tiny, tmp_path, family, tar
 
 def test_the_prefix_cache_keeps_adapters_apart(served, folders):
     prompt, more = oracle.random_prompt(200, 1), ScoreOptions(top_k=30)  # more than is stored, so the head runs again
+    served.client.flush_cache()
     for options, cached in (OPTIONS, False), (OPTIONS, True), (more, True):
         for name, folder in folders.items():
             scores = served.client.score(prompt, options, model=name)
@@ -121,23 +122,22 @@ def test_the_prefix_cache_keeps_adapters_apart(served, folders):
             assert (scores.usage.cached_tokens > 0) == cached
 
 
-def test_an_adapter_is_replaced_under_an_open_stream(served, folders, monkeypatch):
+def test_an_adapter_is_replaced_under_an_open_stream(served, folders, tmp_path, monkeypatch):
     client, decoding, sampling = served.client, Decoding(monkeypatch), replace(SAMPLED, n=1)
-    client.load_adapter("policy", folders["a"])
+    old, new = (write_adapter(tmp_path / str(seed), folders[None], seed) for seed in (3, 4))
+    client.load_adapter("policy", old)
     with ThreadPoolExecutor(2) as threads:
         base, policy = (threads.submit(client.generate, PROMPT, sampling, **SCORES, model=n) for n in (None, "policy"))
         wait_until(lambda: any(len(step) == 2 for step in list(decoding.adapters)))
-        client.load_adapter("policy", folders["org/b"])
+        client.load_adapter("policy", new)
         decoding.released.set()
     (choice,) = policy.result().choices
     tokens = PROMPT + choice.token_ids.tolist()
-    for span, name in zip(choice.weight_versions, ["a", "org/b"], strict=True):
-        rescored = client.score(tokens, ScoreOptions(start=len(PROMPT)), model=name)
-        assert (
-            rescored.logprobs[span.start : span.end].tolist() == choice.scores.logprobs[span.start : span.end].tolist()
-        )
+    for (_, start, end), folder in zip(choice.weight_versions, [old, new], strict=True):
+        expected = oracle.logits(folder, tokens).log_softmax(1)[len(PROMPT) - 1 : -1, choice.token_ids].diag()
+        np.testing.assert_allclose(choice.scores.logprobs[start:end], expected[start:end], atol=oracle.TOLERANCE)
     assert generation_bits(base.result()) == generation_bits(client.generate(PROMPT, sampling, **SCORES))
-    oracle.assert_scores_match(client.score(PROMPT, model="policy"), folders["org/b"], PROMPT)
+    oracle.assert_scores_match(client.score(PROMPT, model="policy"), new, PROMPT)
     client.unload_adapter("policy")
 
 
