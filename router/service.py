@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
@@ -53,6 +54,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     guard = public_guard(settings)
     lifecycle.fingerprint.update(checkpoint.fingerprint())
     fleet = Fleet(lifecycle.fingerprint, [], settings.prefix_cache, prefill_tokens=0 if model.denoises else 1)
+    model = replace(model, adapters=fleet.ledger.adapter_names)
     dispatcher = Dispatcher(fleet, assignment.address, settings.max_requests, settings.max_worker_losses)
     dispatcher.tick(time.monotonic())
     discovery = Discovery(dispatcher, assignment.prefill_addresses, assignment.decode_addresses)

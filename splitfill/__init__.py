@@ -20,7 +20,16 @@ from splitfill.settings import Settings
 if TYPE_CHECKING:
     from splitfill.client import AsyncClient, Client
     from splitfill.options import Sampling, ScoreOptions
-    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage, VersionSpan
+    from splitfill.results import (
+        Choice,
+        ContinuationScores,
+        Generation,
+        LabelScores,
+        ModelInfo,
+        Scores,
+        Usage,
+        VersionSpan,
+    )
 else:
 
     def __getattr__(name: str) -> object:

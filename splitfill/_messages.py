@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
-from splitfill.results import Choice, ContinuationScores, FinishReason, Generation, LabelScores, Scores, Usage, VersionSpan
+from splitfill.results import (
+    Choice,
+    ContinuationScores,
+    FinishReason,
+    Generation,
+    LabelScores,
+    Scores,
+    Usage,
+    VersionSpan,
+)
 from splitfill.v1 import inference_pb2 as pb
 
 SCORE_MODES = {"raw": pb.SCORE_MODE_RAW, "tempered": pb.SCORE_MODE_TEMPERED, "sampled": pb.SCORE_MODE_SAMPLED}

@@ -247,7 +247,9 @@ class AsyncClient:
         await self._change(self._training.Resume, pb.ResumeRequest())
 
     async def abort(self, request_id: str | None = None) -> None:
-        await self._change(self._training.Abort, pb.AbortRequest(request_ids=[] if request_id is None else [request_id]))
+        await self._change(
+            self._training.Abort, pb.AbortRequest(request_ids=[] if request_id is None else [request_id])
+        )
 
     async def load_adapter(self, name: str, folder: Folder) -> None:
         await self._change(self._training.LoadAdapter, pb.LoadAdapterRequest(name=name, folder=fspath(folder)))

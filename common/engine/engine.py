@@ -31,9 +31,14 @@ class Engine:
         # Grows with every layer and head tile that runs.
         self.progress = 0
         self._adapters: set[str] = set()
-        has_graphs = graph_tokens and backend.device.graph_rows and model.capturable
-        self._graphs = Graphs(model, pool, backend, graph_tokens, self.advance) if has_graphs else None
+        self._graph_tokens = graph_tokens if backend.device.graph_rows and model.capturable else 0
+        self._graphs = self._capture()
         self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head, model.head_bias)
+
+    def bind_weights(self) -> None:
+        """After matrices have moved, as one does that takes another type."""
+        self._graphs = self._capture()
+        self.head.bind(self.model.head_matrix)
 
     def forward(
         self,
@@ -92,6 +97,10 @@ class Engine:
         fingerprint = checkpoint.fingerprint() | {name: str(value) for name, value in own.items()}
         sizes = pages, page_tokens, self.model.prefill_tokens, layout.token_bytes
         return Identity(fingerprint, *sizes, (os.getpid(),), weights_share=self.model.version_share)
+
+    def _capture(self) -> Graphs | None:
+        longest = self._graph_tokens
+        return Graphs(self.model, self.pool, self.backend, longest, self.advance) if longest else None
 
     def advance(self) -> None:
         self.progress += 1

@@ -24,7 +24,7 @@ class Broadcasts(BroadcastsServicer):
         self._device = device
         self._groups: dict[str, tuple[Any, torch.device]] = {}
 
-    async def Join(self, request: pb.TrainerGroup, context: Any) -> pb.Verdict:  # type: ignore[override]
+    async def Join(self, request: pb.TrainerGroup, context: Any) -> pb.Verdict:
         if request.backend == "nccl" and self._device.type != "cuda":
             return pb.Verdict(refusal="The backend nccl needs a card, and the workers run on the CPU. Use gloo.")
         if len(self._groups) >= _MOST_GROUPS:
@@ -38,7 +38,7 @@ class Broadcasts(BroadcastsServicer):
             )
         return pb.Verdict()
 
-    async def Leave(self, request: pb.TrainerGroup, context: Any) -> pb.Verdict:  # type: ignore[override]
+    async def Leave(self, request: pb.TrainerGroup, context: Any) -> pb.Verdict:
         await asyncio.to_thread(self._leave, request.name)
         return pb.Verdict()
 

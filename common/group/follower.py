@@ -49,7 +49,9 @@ class Follower(Generic[Plan]):
         try:
             async with connect(address) as channel:
                 stream = GroupStub(channel).Join()
-                await until_one_ends(self._report(stream), self._obey(stream, address), self._collect(), self._do_chores())
+                await until_one_ends(
+                    self._report(stream), self._obey(stream, address), self._collect(), self._do_chores()
+                )
         except LINK_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 raise StartupError(f"The leader at {name} refuses this rank. {describe(error)}") from None

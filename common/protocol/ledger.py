@@ -66,6 +66,10 @@ class Ledger:
     def bundles(self) -> set[str]:
         return {entry.value for entry in (self.weights, *self.adapters.values()) if entry.value}
 
+    def adapter_names(self) -> list[str]:
+        """Those that a new request may choose. Any thread may ask."""
+        return [name for name, entry in self.adapters.copy().items() if not entry.retired]
+
     def merge(self, entry: Entry) -> bool:
         """Whether it was news."""
         if entry <= self[entry.key]:

@@ -105,13 +105,15 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         await self._lifecycle.ready.wait()
         owner, hello = self._routers.attach(), self._routers.hello(self._identity)
         try:
-            await until_one_ends(self._obey(context, owner), self._report(context, hello, self._routers.outboxes[owner]))
+            await until_one_ends(
+                self._obey(context, owner), self._report(context, hello, self._routers.outboxes[owner])
+            )
         except LINK_ERRORS:
             pass
         finally:
             self._routers.detach(owner, self._scheduler)
 
-    async def Do(self, chore: pb.Chore, _: Any) -> pb.Verdict:  # type: ignore[override]
+    async def Do(self, chore: pb.Chore, _: Any) -> pb.Verdict:
         await self._lifecycle.ready.wait()
         return await asyncio.shield(self._run_chore(chore))  # its ranks answer even if the router has left
 

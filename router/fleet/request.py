@@ -52,7 +52,11 @@ class Request:
         elif output := self.outputs.get(fragment.choice):
             output.write(fragment)
             choices = [fragment.choice]
-            if fragment.lease.attempt == output.attempt and fragment.positions and fragment.positions[0] >= output.released:
+            if (
+                fragment.lease.attempt == output.attempt
+                and fragment.positions
+                and fragment.positions[0] >= output.released
+            ):
                 self.versions[fragment.choice].note(fragment.positions.start, fragment.version)
         else:
             raise ProtocolError(f"A fragment names choice {fragment.choice}, which the request does not have.")

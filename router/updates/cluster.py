@@ -1,4 +1,4 @@
-"""Changes to the whole cluster. Each is checked by the workers, written to the ledger, and awaited. All can be repeated."""
+"""Changes to the whole cluster. Each is checked by the workers, written to the ledger, and awaited."""
 
 import asyncio
 import time

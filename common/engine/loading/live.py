@@ -26,7 +26,9 @@ class LiveEngine:
     def survey(self, items: Sequence[Item]) -> Coverage:
         """Checks names, shapes and types alone. A quantised matrix's other half may be yet to come."""
         pairing, tensors = self._model.pairing, _tensors(Path(), items)
-        unpaired = [name for name, each in pairing.pair(tensors).items() if any(pairing.other_halves(name, each.format))]
+        unpaired = [
+            name for name, each in pairing.pair(tensors).items() if any(pairing.other_halves(name, each.format))
+        ]
         _, formats = self._match({name: tensor for name, tensor in tensors.items() if name not in unpaired})
         return Coverage(list(formats), len(self._model.sources.by_name), unpaired=unpaired)
 

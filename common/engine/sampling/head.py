@@ -67,19 +67,17 @@ class Head:
         bias: Tensor | None = None,
     ) -> None:
         """If `fused`, a request for own logprobs alone may take a faster path, which rounds differently."""
-        self._backend, self._device, self._matrix, self._cap, self._advance = (
-            backend,
-            backend.device,
-            matrix,
-            cap,
-            advance,
-        )
-        self._bias = bias
-        self._fused = backend.ops.gemm.fused_head(matrix, cap) if fused and bias is None else None
+        self._backend, self._device, self._cap, self._advance = backend, backend.device, cap, advance
+        self._bias, self._may_fuse = bias, fused and bias is None
+        self.bind(matrix)
         self.vocab_size, self.scratch_bytes = matrix.outputs, backend.limits.head_bytes // 6
         self.tile_rows = max(1, backend.limits.head_bytes * 2 // 3 // (4 * self.vocab_size))
         # A fresh tile each time would leave holes in the allocator that outgrow the budget.
         self._tile = torch.empty(self.tile_rows, self.vocab_size, device=backend.device.torch)
+
+    def bind(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self._fused = self._backend.ops.gemm.fused_head(matrix, self._cap) if self._may_fuse else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of at most `tile_rows` rows. The next call overwrites them."""

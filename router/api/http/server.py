@@ -73,9 +73,13 @@ def build_app(calls: Calls, updates: Updates | None, settings: Settings) -> Fast
         response.headers.update(error.headers or {})
         return response
 
-    posts = [(path, about, body, _endpoint(calls, body, translate, settings)) for path, about, body, translate in _ROUTES]
+    posts = [
+        (path, about, body, _endpoint(calls, body, translate, settings)) for path, about, body, translate in _ROUTES
+    ]
     if updates:
-        posts += [(path, about, body, change_endpoint(updates, body, settings.stall_timeout)) for path, about, body in CHANGES]
+        posts += [
+            (path, about, body, change_endpoint(updates, body, settings.stall_timeout)) for path, about, body in CHANGES
+        ]
     for path, summary, schema, endpoint in posts:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
         app.post(path, summary=summary, openapi_extra={"requestBody": {"required": True, "content": content}})(endpoint)
@@ -205,7 +209,9 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(calls: Calls, updates: Updates | None, settings: Settings, grace_s: float) -> AsyncIterator[None]:
+async def serving_http(
+    calls: Calls, updates: Updates | None, settings: Settings, grace_s: float
+) -> AsyncIterator[None]:
     host, port = settings.host, settings.port
     # asyncio turns Nagle's delay off only on sockets that name TCP as their protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)

@@ -232,7 +232,7 @@ async def _body(request: Request, stall_s: float) -> bytes:
                 if len(data) > _MOST_BODY_BYTES:
                     raise TooLargeError(f"The body is over {_MOST_BODY_BYTES >> 20} MiB. Send smaller buckets.")
                 if not message["more_body"]:
-                    return b"{}" if data.strip() in (b"", b"null") else bytes(data)
+                    return bytes(data).strip() or b"{}"
     except TimeoutError:
         raise StalledError(f"The body took over {stall_s:g} s (--stall-timeout).") from None
     raise InvalidRequestError("The body was cut short.")
