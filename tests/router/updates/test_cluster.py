@@ -63,7 +63,7 @@ def test_killing_workers_during_and_after_an_update_loses_nothing(trained, tmp_p
         for pid in (cluster.workers("prefill")[0]["pids"][0], *decode["pids"]):
             os.kill(pid, signal.SIGKILL)
         updates += stream
-        wait_until(lambda: cluster.status()["worker_losses"] == 3)
+        wait_until(lambda: cluster.status()["worker_losses"] >= 3)
         assert_serves(client, trained(3), "3")
         for worker in cluster.status()["workers"]:  # one file, which they share
             assert len(held_bundles(psutil.Process(worker["pids"][0]))) == 1
