@@ -1,8 +1,10 @@
 """The requests of one decode rank: what each step runs of them, and what to retract when its pages run out."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from common.cache.prefix_cache import Match
+from common.cache.state import WHOLE
 from common.protocol.jobs import PROMPT, Job, Lease
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome, ProtocolError
 from common.protocol.records import Tokens
@@ -23,6 +25,7 @@ class _Choice:
     tokens: Tokens
     length: int  # tokens in the log
     stored: int  # positions whose KV is in the pool, or will be by a step in flight
+    proven: int = 0  # positions whose KV is final, and on which a step has run without a fault
     has_run: bool = False
     steps_in_flight: int = 0
 
@@ -34,6 +37,8 @@ class _Holder:
     job: Job
     reservation: Reservation | None
     wanted: set[int]
+    # Whether the cache may have its KV. Not after a flush.
+    publishes: bool
     choices: dict[int, _Choice] = field(default_factory=dict)
     # Kept until the first output, so that an attempt that ends without one leaves nothing behind.
     prompt_scores: Fragment | None = None
@@ -48,8 +53,10 @@ class Batch:
         traits: ModelTraits,
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
+        caching: bool,
     ) -> None:
         self.pages, self._intake, self._traits, self._emit, self._congested = pages, intake, traits, emit, congested
+        self._caching = caching and traits.layout.window_bytes(WHOLE) > 0
         # Those that run, and those that have a reservation.
         self.choices = 0
         self._holders: dict[Lease, _Holder] = {}
@@ -74,21 +81,43 @@ class Batch:
     def has_ready(self) -> bool:
         return bool(self._ready())
 
+    @property
+    def tokens(self) -> int:
+        """What a step reads once all its reservations are filled. Shared pages are read once for each choice."""
+        return sum(
+            len(holder.job.tokens) * len(holder.wanted)
+            if holder.reservation
+            else sum(choice.length for choice in holder.choices.values())
+            for holder in self._holders.values()
+        )
+
+    def match(self, job: Job) -> Match:
+        """Only a shipment starts a job, so one that gets no token from prefill is left a position to wait for."""
+        length = len(job.tokens)
+        usable = min(self._traits.final_kv(job, length), length if self._traits.prefill_tokens else length - 1)
+        return self.pages.cache.match(job.namespace, job.tokens[:usable].tobytes())
+
+    def flush_cache(self) -> None:
+        self.pages.cache.flush()
+        for holder in self._holders.values():
+            holder.publishes = False
+
     def can_hold(self, job: Job) -> bool:
         return self.pages.can_hold(job.longest - 1 + self._traits.block_tokens)
 
     def can_admit(self, job: Job) -> bool:
         """On the prompt and a page of headroom for each choice, not on max_tokens."""
         length, choices = len(job.tokens), self.choices + len(job.choices)
-        if self._starved or not self.can_hold(job) or not self.pages.can_reserve(length):
+        if self._starved or not self.can_hold(job) or (self._holders and choices > MAX_CHOICES):
             return False
-        return not self._holders or (choices <= MAX_CHOICES and self.pages.can_reserve(length, choices))
+        return self.pages.can_reserve(length, self.match(job), choices if self._holders else 0)
 
     def admit(self, job: Job) -> None:
-        reservation = Reservation(job, self.pages.reserve(len(job.tokens)), self._traits)
-        self._holders[job.lease] = _Holder(job, reservation, set(job.choices))
+        tables, held = self.pages.reserve(len(job.tokens), self.match(job))
+        reservation = Reservation(job, tables, held, self._traits)
+        self._holders[job.lease] = _Holder(job, reservation, set(job.choices), self._caching)
         self.choices += len(job.choices)
-        self._emit(job, Event(job.lease, Outcome.RESERVED, intake=self._intake))
+        self._emit(job, Event(job.lease, Outcome.RESERVED, cached_tokens=held, intake=self._intake))
 
     def cancel(self, cancel: Cancel) -> None:
         holder = self._holders[cancel.lease]
@@ -139,30 +168,36 @@ class Batch:
             if self.pages.steps_in_flight:
                 self._starved = True
                 return None
+            if self.pages.copies:  # their sources may be all that is lacking
+                ready, self._starved = [], True
+                break
             youngest = max(self._holders.values(), key=lambda holder: holder.job.age_order)
             if len(self._holders) == 1 and not youngest.has_output:
                 ready.pop()  # retracted whole, it would come back just as large: its first choices go ahead
             else:
                 self.retract(youngest.job.lease)
                 ready = [choice for choice in ready if self._choice(choice.job.lease, choice.index)]
-        plan = Plan(ended=self._ended)
+        plan = Plan(self.pages.copies, ended=self._ended)
         for arrival in self._arrivals:
             if arrival.pages and arrival.frame.lease in self._holders:
                 plan.arrivals.append(arrival)
             elif isinstance(arrival.frame.data, Held):
                 plan.dropped.append(arrival.frame.data.ticket)
         self._arrivals, self._ended = [], []
-        if not (ready or plan.arrivals or plan.dropped or plan.ended):
+        if not (ready or plan.copies or plan.arrivals or plan.dropped or plan.ended):
             return None
         self.pages.launched()
         plan.continuations = [self._continue(choice) for choice in ready]
         return plan
 
-    def record(self, plan: Plan, results: Iterable[Fragment | Event]) -> None:
+    def record(self, plan: Plan, results: Sequence[Fragment | Event]) -> None:
         """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
+        faulty = {result.lease for result in results if isinstance(result, Event)}
         for continuation in plan.continuations:
             if choice := self._choice(continuation.job.lease, continuation.choice):
                 choice.steps_in_flight -= 1
+                if choice.job.lease not in faulty:
+                    self._prove(choice, continuation.positions.stop)
         for result in results:
             if isinstance(result, Event):
                 if result.choice is None or self._choice(result.lease, result.choice):
@@ -184,9 +219,18 @@ class Batch:
             )
             holder.choices[index] = _Choice(job, index, tables, new_log(job), length, length)
         self.pages.release(reservation.tables, at_once=True)
-        self._emit(job, Event(job.lease, Outcome.FILLED, kv_bytes=reservation.kv_bytes))
+        saved = reservation.saved_bytes
+        self._emit(job, Event(job.lease, Outcome.FILLED, kv_bytes=reservation.kv_bytes, kv_saved_bytes=saved))
         for choice in list(holder.choices.values()):
             self._append(choice, reservation.assembled(choice.index))
+
+    def _prove(self, choice: _Choice, stored: int) -> None:
+        """The prompt's whole pages enter the cache after its first step, so that other requests need not wait."""
+        job, first = choice.job, not choice.proven
+        choice.proven = self._traits.final_kv(job, stored)
+        if first and (holder := self._holders[job.lease]).publishes:
+            whole = min(choice.proven, len(job.tokens)) // self.pages.page_tokens * self.pages.page_tokens
+            self.pages.publish(job.namespace, job.tokens[:whole], [each.tables for each in holder.choices.values()])
 
     def _append(self, choice: _Choice, fragment: Fragment) -> None:
         job, holder, reason = choice.job, self._holders[choice.job.lease], None
@@ -220,6 +264,9 @@ class Batch:
             self.choices -= index in holder.wanted
             holder.wanted.discard(index)
             if choice := holder.choices.pop(index, None):
+                # A choice that has yet to copy the prompt's last page may have no room to, and must inherit it.
+                if holder.publishes and not any(each.tables.borrows_last for each in holder.choices.values()):
+                    self.pages.publish(holder.job.namespace, choice.tokens[: choice.proven], [choice.tables])
                 self.pages.release(choice.tables)
                 if choice.has_run:
                     self._ended.append((holder.job.lease, index))

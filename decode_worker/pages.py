@@ -1,6 +1,6 @@
 """A decode worker's pages. The layers of each window have a pool of their own, and a choice keeps only that window.
 
-Recurrent layers have a pool too, of which a choice holds one page.
+Recurrent layers have a pool too, of which a choice holds one page. Only the WHOLE pool has a prefix cache.
 """
 
 from collections import Counter
@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from common.cache.pages import PageAllocator, PageCopy, StepsInFlight
+from common.cache.prefix_cache import Match, PrefixCache
 from common.cache.state import RECURRENT, WHOLE, StateLayout
+from common.protocol.records import Tokens
 
 # In a page table, a page that has left its window.
 GONE = -1
@@ -20,6 +22,8 @@ class PageTables:
     by_window: Mapping[int, tuple[int, ...]]
     # Whether another choice goes on writing to its last page.
     borrows_last: bool = False
+    # This many of its first WHOLE pages are the cache's too.
+    published: int = 0
 
 
 class DecodePages:
@@ -31,19 +35,27 @@ class DecodePages:
         self._holders = Counter[int]()
         self._in_flight = {window: StepsInFlight(pool) for window, pool in pools.items()}
         self.page_tokens, self._pages_for = pools[WHOLE].page_tokens, pools[WHOLE].pages_for
+        self.cache = PrefixCache(pools[WHOLE])
+        # Those of cached pages that the next step must make, and the references that they hold until it is over.
+        self.copies: list[PageCopy] = []
+        self._copying: list[int] = []
 
     @property
     def used(self) -> int:
         """As full as the fullest pool, in pages of the WHOLE one."""
-        return max(-(-pool.used * self._pools[WHOLE].total // pool.total) for pool in self._pools.values())
+        total = self._pools[WHOLE].total
+        return max(total - self._available(window) * total // pool.total for window, pool in self._pools.items())
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight[WHOLE])
 
     def launched(self) -> None:
+        """The step must make `copies`."""
         for steps in self._in_flight.values():
             steps.launched()
+        self._in_flight[WHOLE].release_later(self._copying)
+        self.copies, self._copying = [], []
 
     def collected(self) -> None:
         for steps in self._in_flight.values():
@@ -57,32 +69,65 @@ class DecodePages:
             for window, pool in self._by_token.items()
         )
 
-    def can_reserve(self, length: int, choices: int = 0) -> bool:
+    def can_reserve(self, length: int, match: Match, choices: int = 0) -> bool:
         """With headroom for this many choices: a page of KV for each, and a state."""
         if self._states and (not self._states.free or choices > self._states.total):
             return False
         pages = self._pages_for(length) + choices
-        return all(pages - self._gone(window, length) <= pool.free for window, pool in self._by_token.items())
+        return self._spare(length, match.pages) >= choices and all(
+            pages - self._gone(window, length) <= self._pools[window].free for window in self._layout.windows[1:]
+        )
 
-    def reserve(self, length: int) -> PageTables:
+    def reserve(self, length: int, match: Match) -> tuple[PageTables, int]:
+        """Also returns how many positions come from the cache."""
         tables = {RECURRENT: tuple(self._states.allocate(1))} if self._states else {}
         self._holders.update(tables.get(RECURRENT, ()))
-        for window, pool in self._by_token.items():
+        for window in self._layout.windows[1:]:
             gone = self._gone(window, length)
-            tables[window] = (*[GONE] * gone, *pool.allocate(self._pages_for(length) - gone))
-        return PageTables(tables)
+            tables[window] = (*[GONE] * gone, *self._pools[window].allocate(self._pages_for(length) - gone))
+        held, shared, partial = match
+        if partial is None or self._spare(length, shared) < self.cache.is_idle(partial):  # no room for it and its copy
+            held, sources = len(shared) * self.page_tokens, []
+        else:
+            sources = self.cache.hold([*shared, partial])
+        tables[WHOLE] = (*self.cache.hold(shared), *self.cache.allocate(self._pages_for(length) - len(shared)))
+        if sources:
+            target = tables[WHOLE][len(shared)]
+            self.copies.append(PageCopy(sources[-1], target, WHOLE))
+            self._copying += self._pools[WHOLE].share([target]) + sources[::-1]
+        return PageTables(tables, published=len(shared)), held
+
+    def publish(self, namespace: str, tokens: Tokens, sharers: Sequence[PageTables]) -> None:
+        """Gives the cache the pages of these tokens, which `sharers` have in common, and whose KV is final.
+
+        Where it already has such a page, they take that one: whoever holds a cached page must hold its ancestors.
+        """
+        size, first, stop = self.page_tokens, sharers[0].published, self._pages_for(len(tokens))
+        if stop <= first:
+            return
+        own = sharers[0].by_window[WHOLE][:stop]
+        kept = list(own)
+        for index in range(first, stop):
+            key = tokens[index * size : (index + 1) * size].tobytes()
+            kept[index] = self.cache.publish(namespace, kept[index - 1] if index else None, key, own[index])
+        swapped = [index for index in range(first, stop) if kept[index] != own[index]]
+        for tables in sharers:
+            self.cache.hold([kept[index] for index in swapped])
+            self._in_flight[WHOLE].release_later(own[index] for index in swapped)
+            tables.by_window = {**tables.by_window, WHOLE: (*kept, *tables.by_window[WHOLE][stop:])}
+            tables.published = stop
 
     def fork(self, tables: PageTables, copy_last: bool) -> PageTables:
         for window, pages in tables.by_window.items():
             self._pools[window].share(_held(pages))
         self._holders.update(tables.by_window.get(RECURRENT, ()))
-        return PageTables(tables.by_window, copy_last)
+        return PageTables(tables.by_window, copy_last, tables.published)
 
     def release(self, tables: PageTables, at_once: bool = False) -> None:
-        """Unless `at_once`, when the steps in flight are over."""
+        """Unless `at_once`, when the steps in flight are over. The last page goes first, as the cache needs."""
         self._holders.subtract(tables.by_window.get(RECURRENT, ()))
         for window, pages in tables.by_window.items():
-            (self._pools[window].release if at_once else self._in_flight[window].release_later)(_held(pages))
+            (self._pools[window].release if at_once else self._in_flight[window].release_later)(_held(pages)[::-1])
 
     def trim(self, tables: PageTables, stored: int) -> None:
         """Gives back the pages that no position from `stored` on can see."""
@@ -101,8 +146,8 @@ class DecodePages:
         new = sum(self._new_pages(tables, length) for tables, length in wanted)
         borrowers = [tables for tables, _ in wanted if tables.borrows_last]
         return all(
-            new + sum(self._must_copy(tables, window) for tables in borrowers) <= pool.free
-            for window, pool in self._by_token.items()
+            new + sum(self._must_copy(tables, window) for tables in borrowers) <= self._available(window)
+            for window in self._by_token
         )
 
     def extend(self, tables: PageTables, length: int) -> list[PageCopy]:
@@ -113,10 +158,10 @@ class DecodePages:
             for window in self._by_token:
                 pages = grown[window]
                 if self._must_copy(tables, window):
-                    copies.append(PageCopy(pages[-1], self._pools[window].allocate(1)[0], window))
+                    copies.append(PageCopy(pages[-1], self._allocate(window, 1)[0], window))
                     self._in_flight[window].release_later(pages[-1:])
                     pages = (*pages[:-1], copies[-1].target)
-                grown[window] = (*pages, *self._pools[window].allocate(new))
+                grown[window] = (*pages, *self._allocate(window, new))
             tables.by_window, tables.borrows_last = grown, False
         return copies
 
@@ -129,6 +174,17 @@ class DecodePages:
         self._in_flight[RECURRENT].release_later([shared])
         tables.by_window = {**tables.by_window, RECURRENT: (own,)}
         return [PageCopy(shared, own, RECURRENT)]
+
+    def _available(self, window: int) -> int:
+        return self._pools[window].free + (self.cache.idle_pages if window == WHOLE else 0)
+
+    def _allocate(self, window: int, count: int) -> list[int]:
+        return (self.cache if window == WHOLE else self._pools[window]).allocate(count)
+
+    def _spare(self, length: int, shared: Sequence[int]) -> int:
+        """The WHOLE pages that would be left by a reservation that begins with these cached ones."""
+        taken = self._pages_for(length) - len(shared) + sum(map(self.cache.is_idle, shared))
+        return self._available(WHOLE) - taken
 
     def _gone(self, window: int, stored: int) -> int:
         return self._layout.first_needed(window, stored) // self.page_tokens

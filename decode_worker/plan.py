@@ -1,4 +1,4 @@
-"""A decode step's plan, as plain data. A rank writes the KV that has arrived, copies pages, and then runs its rows."""
+"""A decode step's plan, as plain data. A rank fills its reservations' pages, and then runs its rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +43,8 @@ class Continuation(NamedTuple):
 class Plan:
     """For one rank."""
 
+    # Of cached pages that a reservation goes on from. They come first, since the arrivals complete them.
+    copies: list[PageCopy] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
     # The tickets of frames in its inbox that nothing needs.
     dropped: list[int] = field(default_factory=list)
@@ -83,6 +85,7 @@ class PlanCodec:
             jobs=map(self._writer.write, new.values()),
             ended=map(_write_choice, plan.ended),
             dropped=plan.dropped,
+            copies=_write_copies(plan.copies),
             batch_sizes=step.batch_sizes,
         )
         for pages, arrivals in groupby(plan.arrivals, lambda arrival: arrival.pages):
@@ -94,7 +97,7 @@ class PlanCodec:
                 stop=positions.stop,
                 tokens=log[self._sent.get((job.lease, choice), len(job.tokens)) : positions.stop].tobytes(),
                 tables={window: pb.PageTable(pages=table) for window, table in tables.items()},
-                copies=[pb.PageCopy(**copy._asdict()) for copy in copies],
+                copies=_write_copies(copies),
             )
             self._sent[job.lease, choice] = positions.stop - 1  # the last may have been PENDING
         self._writer.retain({lease for lease, _ in self._sent})
@@ -102,7 +105,7 @@ class PlanCodec:
 
     def read(self, data: bytes) -> GroupPlan:
         message = pb.DecodePlan.FromString(data)
-        plan = Plan(ended=list(map(_read_choice, message.ended)))
+        plan = Plan(_read_copies(message.copies), ended=list(map(_read_choice, message.ended)))
         for ended in plan.ended:
             del self._choices[ended]
         for ticket in message.dropped:
@@ -117,7 +120,7 @@ class PlanCodec:
             (job, log), tokens = self._choices[key], np.frombuffer(each.tokens, np.int32)
             log[each.stop - len(tokens) : each.stop] = tokens
             pages = {window: tuple(table.pages) for window, table in each.tables.items()}
-            copies = [PageCopy(copy.source, copy.target, copy.window) for copy in each.copies]
+            copies = _read_copies(each.copies)
             plan.continuations.append(Continuation(job, choice, range(each.start, each.stop), log, pages, copies))
         return GroupPlan({self._rank: plan}, list(message.batch_sizes))
 
@@ -126,6 +129,14 @@ def new_log(job: Job) -> Tokens:
     log = np.full(job.longest, PENDING, np.int32)
     log[: len(job.tokens)] = job.tokens
     return log
+
+
+def _write_copies(copies: Sequence[PageCopy]) -> list[pb.PageCopy]:
+    return [pb.PageCopy(**copy._asdict()) for copy in copies]
+
+
+def _read_copies(messages: Sequence[pb.PageCopy]) -> list[PageCopy]:
+    return [PageCopy(copy.source, copy.target, copy.window) for copy in messages]
 
 
 def _write_choice(choice: ChoiceId) -> pb.Choice:

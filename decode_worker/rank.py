@@ -25,6 +25,7 @@ class DecodeRank(Rank[GroupPlan]):
         ranks, device = assignment.settings.decode_ranks, parts.engine.device
         self._engine, self._strategy, self._number, self._inbox = parts.engine, parts.strategy, assignment.rank, Inbox()
         flags = {"--decode-ranks": ranks, "--shard-weights": assignment.settings.shard_weights}
+        flags["--prefix-cache"] = assignment.settings.prefix_cache
         codec = PlanCodec(self._number, self._inbox)
         super().__init__(thread, codec, ranks, parts.identity, flags, device.torch, device.card_id)
         self._writers = [PlanCodec(rank) for rank in range(1, ranks)]
@@ -61,8 +62,9 @@ class DecodeRank(Rank[GroupPlan]):
         engine = self._engine
         engine.advance()  # the leader watches its own progress, and may have no rows for hours
         self._strategy.forget(plan.ended)
-        if plan.arrivals:
-            with engine.device.inbound():  # no step in flight names a reservation's pages
+        if plan.copies or plan.arrivals:
+            with engine.device.inbound():  # no step in flight writes what a reservation reads, or names what it writes
+                engine.pool.copy(plan.copies)
                 for arrival in plan.arrivals:
                     self._write(arrival)
         if plan.continuations or (engine.model.sharded and any(batch_sizes)):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.cache.state import StateLayout
+from common.cache.state import WHOLE, StateLayout
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import PROMPT, Job
 from common.protocol.messages import Fragment, KvFrame, ProtocolError
@@ -21,9 +21,14 @@ class ModelTraits(NamedTuple):
     # 0 if every step yields one token. Otherwise a step yields up to this many, or none.
     block_tokens: int = 0
 
+    def final_kv(self, job: Job, stored: int) -> int:
+        """Of `stored` positions, those that no later step writes again. A canvas lies over all of its block."""
+        return stored - (stored - job.prompt_length) % self.block_tokens if self.block_tokens else stored
+
 
 class Reservation:
-    def __init__(self, job: Job, tables: PageTables, traits: ModelTraits) -> None:
+    def __init__(self, job: Job, tables: PageTables, held: int, traits: ModelTraits) -> None:
+        """The cache has given it the first `held` positions."""
         self.job, self.tables, self._stacks = job, tables, traits.layout.stacks
         length, attempt = len(job.tokens), job.lease.attempt
         first_tokens = range(length, length + traits.prefill_tokens)
@@ -32,12 +37,12 @@ class Reservation:
             self._assemblers[choice] = Assembler(first_tokens, job.output_scoring.columns, attempt=attempt)
         self._incomplete = {choice for choice, assembler in self._assemblers.items() if not assembler.complete}
         # For each stack: the positions that prefill ships, and [layers, those positions]: what has arrived.
-        self._shipped = [traits.layout.shipped(stack, length) for stack in self._stacks]
+        self._shipped = [traits.layout.shipped(stack, length, held) for stack in self._stacks]
         self._has_kv = [
             np.zeros((len(s.layers), len(own)), np.bool_) for s, own in zip(self._stacks, self._shipped, strict=True)
         ]
         self._missing_kv = sum(has_kv.size for has_kv in self._has_kv)
-        self.kv_bytes = 0
+        self.kv_bytes, self.saved_bytes = 0, held * traits.layout.window_bytes(WHOLE)
 
     @property
     def filled(self) -> bool:

@@ -11,6 +11,9 @@ from decode_worker.pages import DecodePages
 from decode_worker.plan import GroupPlan
 from decode_worker.reservation import ModelTraits
 
+# Sending a job away from its prefix must spare a step this many tokens for each token that has to be shipped again.
+_AFFINITY = 4
+
 
 class RankPool(NamedTuple):
     pages: DecodePages
@@ -26,10 +29,11 @@ class DecodeScheduler:
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
         awaits: Callable[[list[Job]], bool] = lambda _: False,
+        caching: bool = True,
     ) -> None:
         """`awaits` says whether an idle worker should let these unfilled reservations fill before it begins."""
         self._emit, self._awaits = emit, awaits
-        self.batches = [Batch(pages, intake, traits, emit, congested) for pages, intake in pools]
+        self.batches = [Batch(pages, intake, traits, emit, congested, caching) for pages, intake in pools]
         self._waiting: list[Job] = []  # oldest first
 
     def add(self, job: Job) -> None:
@@ -55,12 +59,15 @@ class DecodeScheduler:
             batch.fail(lease, message)
 
     def flush_cache(self) -> None:
-        """Decode keeps no pages beyond their leases."""
+        """No lease that it has now gives the cache anything later."""
+        for batch in self.batches:
+            batch.flush_cache()
 
     def load(self) -> Load:
-        """Its pages are those of the fullest rank."""
+        """Each count of pages is that of the rank that has most."""
         running = sum(len(batch.leases) for batch in self.batches)
-        return Load(running, len(self._waiting), max(batch.pages.used for batch in self.batches))
+        cached = max(batch.pages.cache.idle_pages for batch in self.batches)
+        return Load(running, len(self._waiting), max(batch.pages.used for batch in self.batches), cached)
 
     def receive(self, item: Fragment | KvFrame, rank: int = 0) -> None:
         """Takes what prefill shipped: scores, which all come to rank 0, or a frame that has reached `rank`."""
@@ -91,6 +98,19 @@ class DecodeScheduler:
         return next((batch for batch in self.batches if lease in batch.leases), None)
 
     def _admit(self) -> None:
-        """Each job goes to the rank with the least KV to read, since a step lasts as long as its slowest rank's."""
         while self._waiting and (able := [batch for batch in self.batches if batch.can_admit(self._waiting[0])]):
-            min(able, key=lambda batch: batch.pages.used + batch.choices).admit(self._waiting.pop(0))
+            job = self._waiting.pop(0)
+            _best_rank(able, job).admit(job)
+
+
+def _best_rank(able: list[Batch], job: Job) -> Batch:
+    """The one with the least KV to read, since a step waits for its slowest rank, or the one with the job's prefix.
+
+    Among equals the emptiest cache, so that conversations spread over all pools.
+    """
+
+    def cost(batch: Batch) -> tuple[int, int]:
+        work = batch.tokens + batch.choices * batch.pages.page_tokens
+        return work - _AFFINITY * batch.match(job).tokens, batch.pages.cache.idle_pages
+
+    return min(able, key=cost) if len(able) > 1 else able[0]

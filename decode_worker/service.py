@@ -63,7 +63,8 @@ class _DecodeLeader:
         has_neighbours = self._assignment.local_count > len(pools)
         shares_cores = has_neighbours and not self._parts.engine.device.is_card
         awaits = Burst(worker.wake).awaits if shares_cores else lambda _: False
-        self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, awaits)
+        caching = self._assignment.settings.prefix_cache
+        self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, awaits, caching)
         return self._scheduler
 
     def _hear(self, rank: int, status: pb.RankStatus) -> None:

@@ -24,7 +24,7 @@ class KvExporter:
         pool, job, pieces = self._pool, chunk.job, []
         with self._device.outbound():
             for index, stack in enumerate(pool.layout.stacks):
-                wanted, pages = pool.layout.shipped(stack, len(job.tokens)), chunk.pages
+                wanted, pages = pool.layout.shipped(stack, len(job.tokens), job.kv_held), chunk.pages
                 if stack.window != RECURRENT:
                     wanted = range(max(chunk.start, wanted.start), chunk.stop)
                 elif chunk.stop == job.rows:

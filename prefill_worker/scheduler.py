@@ -28,11 +28,12 @@ class PrefillScheduler:
         congested: Callable[[Job], bool],
         caching: bool = True,
         snapshots: Snapshots | None = None,
+        first_shipped: Callable[[int, int], int] = lambda _, held: held,
     ) -> None:
-        """`snapshots` are for a model with recurrent layers."""
+        """`snapshots` are for a model with recurrent layers, and `first_shipped` is its StateLayout's."""
         self._pages, self._limits, self._emit, self._congested = pages, limits, emit, congested
         self._cache, self._caching, self._snapshots = PrefixCache(pages), caching, snapshots
-        self._in_flight = StepsInFlight(pages)
+        self._in_flight, self._first_shipped = StepsInFlight(pages), first_shipped
         self._waiting: list[Prompt] = []  # oldest first
         self._running: dict[Lease, Prompt] = {}
         # The running prompts in order of their tokens, so that the most similar are neighbours.
@@ -201,7 +202,8 @@ class PrefillScheduler:
         plan.copies += [PageCopy(source, prompt.pages[len(shared)]) for source in sources]
         prompt.cached = prompt.published = cached
         # Cached positions are replayed from the first that has anything to ship.
-        prompt.planned = 0 if job.ships_kv else min(cached, max(0, job.scored_prompt.start - 1))
+        first_kv = self._first_shipped(job.rows, job.kv_held) if job.ships_kv else job.rows
+        prompt.planned = min(cached, first_kv, max(0, job.scored_prompt.start - 1))
         self._running[job.lease] = prompt
         bisect.insort(self._by_prefix, prompt, key=_by_tokens)
         self._emit(job, Event(job.lease, Outcome.ADMITTED, cached_tokens=cached))

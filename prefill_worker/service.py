@@ -30,6 +30,7 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
         pages, emit = PageAllocator(identity.kv_pages, identity.page_tokens), leader.worker.emit
         caching, states = settings.prefix_cache, identity.state_pages
         snapshots = Snapshots(PageAllocator(states, 1), caching) if states else None
-        return PrefillScheduler(pages, parts.limits, emit, congested, caching, snapshots)
+        first_shipped = parts.engine.pool.layout.first_shipped
+        return PrefillScheduler(pages, parts.limits, emit, congested, caching, snapshots, first_shipped)
 
     await leader.serve(schedule, settings.overlap)

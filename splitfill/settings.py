@@ -68,7 +68,7 @@ class Settings:
     random_weights: bool = _flag(False, "Draw seeded random weights; only config.json is needed.")
     overlap: bool | None = _flag(None, "Launch a step before the last is read. Default: on a GPU.")
     kv_transport: Literal["auto", "grpc"] = _flag("auto", "auto moves KV by CUDA IPC where it can, else by gRPC.")
-    prefix_cache: bool = _flag(True, "Keep the KV and scores of prompts, for prompts that begin alike.")
+    prefix_cache: bool = _flag(True, "Keep KV and scores, in prefill and decode, for prompts that begin alike.")
     max_requests: int = _flag(50_000, "Prompts that a router holds before it refuses more.", min=1)
     max_worker_losses: int = _flag(3, "Lost workers that a request survives; 0 turns failover off.", min=0)
     request_timeout: float = _flag(0.0, "Seconds until a request is ended; 0 is never.", min=0)
@@ -182,7 +182,6 @@ _TAKEN_ONLY_BY = {
     "idle_timeout allowed_origins chat_template",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",
-    ("router", "prefill"): "prefix_cache",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "
     "same_bits model_impl shard_weights rank local_ranks leader",
 }

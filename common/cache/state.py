@@ -75,11 +75,16 @@ class StateLayout:
         """Of a page of recurrent state, on one of a group's ranks."""
         return -(-self.recurrent_heads // ranks) * self.window_bytes(RECURRENT)
 
-    def shipped(self, stack: Stack, length: int) -> range:
-        """The positions, or the heads, that decode needs after a prompt of this length."""
+    def shipped(self, stack: Stack, length: int, held: int) -> range:
+        """The positions, or the heads, that decode needs after a prompt of this length, if its cache has `held`."""
         if stack.window == RECURRENT:
             return range(self.recurrent_heads)
-        return range(self.first_needed(stack.window, length), length)
+        return range(self.first_needed(stack.window, length) if stack.window else held, length)
+
+    def first_shipped(self, length: int, held: int) -> int:
+        """The first position that decode needs of any layer."""
+        paged = (stack for stack in self.stacks if stack.window != RECURRENT)
+        return min((self.shipped(stack, length, held).start for stack in paged), default=length)
 
     def window_bytes(self, window: int) -> int:
         """What the layers with this window keep for a token."""

@@ -82,6 +82,8 @@ class Job:
     owner: int = 0
     # Where KV goes in place of `destination`, if a decode rank above 0 owns the request.
     kv_intake: str = ""
+    # The positions before this one are in decode's cache, for the layers that see the whole context.
+    kv_held: int = 0
     # The digest of the update whose weights it is for. Empty for the checkpoint's own.
     weights: str = ""
     # A LoRA adapter: its name in a request, and its digest once the router has placed the job.

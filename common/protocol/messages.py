@@ -83,11 +83,14 @@ class Event(NamedTuple):
     outcome: Outcome
     choice: int | None = None
     message: str = ""
+    # With RESERVED and ADMITTED: what the worker's cache had.
     cached_tokens: int = 0
     # With FILLED: the KV that arrived.
     kv_bytes: int = 0
     # With RESERVED: where the rank that owns the request takes its KV, unless that is rank 0.
     intake: str = ""
+    # With FILLED: the KV that did not have to travel.
+    kv_saved_bytes: int = 0
 
     @property
     def size_bytes(self) -> int:

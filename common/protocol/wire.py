@@ -24,7 +24,7 @@ from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
@@ -110,6 +110,7 @@ def write_job(job: Job) -> pb.Job:
         destination=job.destination,
         ships_kv=job.ships_kv,
         kv_intake=job.kv_intake,
+        kv_held=job.kv_held,
         cache_salt=job.cache_salt,
         weights=job.weights,
         adapter=job.adapter,
@@ -129,6 +130,7 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
         destination=message.destination,
         ships_kv=message.ships_kv,
         kv_intake=message.kv_intake,
+        kv_held=message.kv_held,
         cache_salt=message.cache_salt,
         weights=message.weights,
         adapter=message.adapter,
@@ -183,7 +185,7 @@ def read_event(message: pb.Event) -> Event:
     except ValueError as error:
         raise ProtocolError(str(error)) from None
     choice = message.choice if message.HasField("choice") else None
-    details = message.message, message.cached_tokens, message.kv_bytes, message.intake
+    details = message.message, message.cached_tokens, message.kv_bytes, message.intake, message.kv_saved_bytes
     return Event(read_lease(message.lease), outcome, choice, *details)
 
 

@@ -1,4 +1,4 @@
-"""A router's guess at which prefixes a prefill group has cached: those that it sent there lately."""
+"""A router's guess at which prefixes a worker has cached: those that it sent there lately."""
 
 from collections import OrderedDict
 from itertools import accumulate, takewhile

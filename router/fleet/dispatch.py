@@ -44,7 +44,7 @@ class Dispatcher:
         self.fleet = fleet
         self.retractions = 0
         self.worker_losses = 0
-        self.kv_transfers = self.kv_transfer_bytes = self.transfer_failures = 0
+        self.kv_transfers = self.kv_transfer_bytes = self.kv_saved_bytes = self.transfer_failures = 0
         self.kv_transfer_s = 0.0
         self._intake_address, self._max_requests, self._max_losses = intake_address, max_requests, max_worker_losses
         self._requests: dict[str, _Tracked] = {}
@@ -145,7 +145,7 @@ class Dispatcher:
         request = attempt.owner.request
         match event.outcome:
             case Outcome.RESERVED:
-                self._prefill_for_decode(attempt, peer, event.intake)
+                self._prefill_for_decode(attempt, peer, event)
             case Outcome.ADMITTED:
                 attempt.admitted, attempt.admitted_s = True, self._clock.now_s
                 if request.cached_tokens is None:  # a later attempt finds what the first one computed
@@ -154,6 +154,7 @@ class Dispatcher:
             case Outcome.FILLED:
                 self.kv_transfers += 1
                 self.kv_transfer_bytes += event.kv_bytes
+                self.kv_saved_bytes += event.kv_saved_bytes
                 self.kv_transfer_s += 0 if attempt.admitted_s is None else self._clock.now_s - attempt.admitted_s
                 attempt.filled = True
                 self._due_s.pop(event.lease, None)
@@ -246,9 +247,11 @@ class Dispatcher:
     def _is_running(tracked: _Tracked | None) -> bool:
         return tracked is not None and any(each.prefill or each.decode for each in tracked.attempts.values())
 
-    def _prefill_for_decode(self, attempt: _Attempt, decode: Peer, kv_intake: str) -> None:
+    def _prefill_for_decode(self, attempt: _Attempt, decode: Peer, reserved: Event) -> None:
         if peers := self.fleet.prefill_candidates(attempt.job, decode.identity.fingerprint):
-            job = replace(attempt.job, destination=decode.address, kv_intake=kv_intake)
+            job = replace(
+                attempt.job, destination=decode.address, kv_intake=reserved.intake, kv_held=reserved.cached_tokens
+            )
             attempt.prefill = self.fleet.assign(job, peers)
         else:
             self._reopen(attempt)

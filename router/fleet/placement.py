@@ -13,7 +13,7 @@ from splitfill.errors import ContextLengthError, InvalidRequestError
 # Jobs that a router keeps on one pool. The rest wait in the router, where any worker can take them.
 WINDOW = 512
 
-# Sending a job away from its prefix must save this many queued tokens for each token that it has to recompute.
+# Sending a job away from its prefix must save this many queued tokens for each that it has to compute or ship again.
 _AFFINITY = 4
 
 Fingerprint = dict[str, str]
@@ -72,15 +72,15 @@ class Fleet:
         self._issuer = uuid.uuid4().hex
 
     def assign(self, job: Job, candidates: list[Peer]) -> Peer:
-        """To the least loaded worker, or to the prefill group that has the job's prefix unless it is far behind."""
-        choice_matters = self._caching and candidates[0].role == "prefill" and self._prefill_groups() > 1
+        """To the least loaded worker, or to the one that has the job's prefix unless it is far behind."""
+        choice_matters = self._caching and self._workers(candidates[0].role) > 1
         hashes = prefix_hashes(job) if choice_matters else []
         work = {peer: len(job.tokens) - peer.prefixes.matched_tokens(hashes) for peer in candidates}
         peer = min(
             candidates, key=lambda peer: (peer.leased_tokens / peer.pools + _AFFINITY * work[peer], len(peer.prefixes))
         )
-        peer.prefixes.remember(hashes, peer.identity.kv_tokens)
-        peer.assign(job, work[peer])
+        peer.prefixes.remember(hashes, peer.identity.kv_tokens * peer.pools)
+        peer.assign(job, work[peer] if peer.role == "prefill" else len(job.tokens))  # decode reads what it has cached
         return peer
 
     def flush_cache(self) -> Control:
@@ -161,8 +161,8 @@ class Fleet:
             and fingerprint in (None, peer.identity.fingerprint)
         ]
 
-    def _prefill_groups(self) -> int:
-        return sum(peer.role == "prefill" for peer in self.peers)
+    def _workers(self, role: str) -> int:
+        return sum(peer.role == role for peer in self.peers)
 
     def _largest_pool(self, role: str) -> int | None:
         return max((peer.identity.kv_tokens for peer in self.peers if peer.role == role), default=0) or None

@@ -31,6 +31,8 @@ def show(status: dict[str, Any]) -> None:
     cached, prompt = status["cached_tokens"], status["prompt_tokens"]
     stdout.print(f"Open prompts: {status['requests']:,}")
     stdout.print(f"Cache hits: {cached:,} of {prompt:,} prompt tokens ({_share(cached, prompt)})")
+    if needed := (saved := status.get("kv_saved_bytes", 0)) + status.get("kv_transfer_bytes", 0):
+        stdout.print(f"KV that decode already had: {saved:,} of {needed:,} bytes ({_share(saved, needed)})")
     stdout.print(f"Output tokens: {status['output_tokens']:,}")
     stdout.print(f"Retractions: {status['retractions']:,}. Workers lost: {status['worker_losses']:,}.")
 

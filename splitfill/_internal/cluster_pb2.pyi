@@ -212,6 +212,7 @@ class Job(_message.Message):
     DESTINATION_FIELD_NUMBER: _builtins.int
     SHIPS_KV_FIELD_NUMBER: _builtins.int
     KV_INTAKE_FIELD_NUMBER: _builtins.int
+    KV_HELD_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
@@ -226,6 +227,8 @@ class Job(_message.Message):
     ships_kv: _builtins.bool
     kv_intake: _builtins.str
     """Where KV goes instead, if a decode rank above 0 owns the request."""
+    kv_held: _builtins.int
+    """The positions before this one are in decode's cache, for the layers that see the whole context."""
     cache_salt: _builtins.str
     weights: _builtins.str
     """The digests of its weights and its adapter. Empty for the checkpoint's weights, and for no adapter."""
@@ -262,6 +265,7 @@ class Job(_message.Message):
         destination: _builtins.str = ...,
         ships_kv: _builtins.bool = ...,
         kv_intake: _builtins.str = ...,
+        kv_held: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         weights: _builtins.str = ...,
         adapter: _builtins.str = ...,
@@ -270,7 +274,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "output_scoring", b"output_scoring", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "kv_intake", b"kv_intake", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_s", b"arrival_s", "cache_salt", b"cache_salt", "choices", b"choices", "destination", b"destination", "dropped_tables", b"dropped_tables", "kv_held", b"kv_held", "kv_intake", b"kv_intake", "lease", b"lease", "output_scoring", b"output_scoring", "prompt_length", b"prompt_length", "prompt_scoring", b"prompt_scoring", "sampling", b"sampling", "ships_kv", b"ships_kv", "table_keys", b"table_keys", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -580,6 +584,7 @@ class Event(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_FIELD_NUMBER: _builtins.int
     INTAKE_FIELD_NUMBER: _builtins.int
+    KV_SAVED_BYTES_FIELD_NUMBER: _builtins.int
     outcome: _builtins.int
     """An Outcome of common/protocol/messages.py."""
     choice: _builtins.int
@@ -587,6 +592,7 @@ class Event(_message.Message):
     cached_tokens: _builtins.int
     kv_bytes: _builtins.int
     intake: _builtins.str
+    kv_saved_bytes: _builtins.int
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     def __init__(
@@ -599,10 +605,11 @@ class Event(_message.Message):
         cached_tokens: _builtins.int = ...,
         kv_bytes: _builtins.int = ...,
         intake: _builtins.str = ...,
+        kv_saved_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "intake", b"intake", "kv_bytes", b"kv_bytes", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "cached_tokens", b"cached_tokens", "choice", b"choice", "intake", b"intake", "kv_bytes", b"kv_bytes", "kv_saved_bytes", b"kv_saved_bytes", "lease", b"lease", "message", b"message", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
     _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015

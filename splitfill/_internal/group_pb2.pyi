@@ -498,6 +498,7 @@ class DecodePlan(_message.Message):
     ARRIVALS_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     BATCH_SIZES_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Job]:
         """Those of the choices that run for the first time."""
@@ -516,6 +517,10 @@ class DecodePlan(_message.Message):
     def batch_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The number of continuations on each rank of the group."""
 
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]:
+        """Of cached pages, for reservations. They are made before the arrivals are written."""
+
     def __init__(
         self,
         *,
@@ -525,10 +530,11 @@ class DecodePlan(_message.Message):
         arrivals: _abc.Iterable[Global___Arrivals] | None = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
         batch_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        copies: _abc.Iterable[Global___PageCopy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "copies", b"copies", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,8 +23,12 @@ def _scoring(random, start, stop):
 
 
 def random_job(random, number, earlier, special_token=None):
-    """Many prompts branch off an earlier one, at any offset."""
-    stem = random.choice(earlier).job.tokens.tolist() if earlier and random.random() < 0.6 else []
+    """Many prompts are the next turn of an earlier one, or branch off it or its output at any offset."""
+    stem, salt = [], random.choice(["", "", "", "tenant"])
+    if earlier and random.random() < 0.7:
+        before = random.choice([earlier[-1], random.choice(earlier)])
+        stem = before.job.tokens.tolist() + (before.output(random) if random.random() < 0.7 else [])
+        salt = before.job.cache_salt if random.random() < 0.6 else salt
     stem = [token for token in stem[: random.choice([random.randint(0, 30), 30])] if token < model.VOCABULARY]
     fresh = random.choice([0, 1, 2, random.randint(1, 30)])
     tokens = (stem + [random.randrange(model.VOCABULARY) for _ in range(fresh)])[:30] or [0]
@@ -45,7 +49,7 @@ def random_job(random, number, earlier, special_token=None):
         _scoring(random, 0, len(tokens)),
         _scoring(random, len(tokens), len(tokens)),
         arrival_s=number,
-        cache_salt=random.choice(["", "", "", "tenant"]),
+        cache_salt=salt,
     )
 
 
@@ -71,11 +75,17 @@ class Client:
         self.gone, self.unread = True, False
         self.dispatcher.remove(self.request)
 
+    def output(self, random):
+        """What one of its choices says if nothing stops it. Decode may have come further than the client."""
+        job = self.job
+        values, choice = model.digests(job, job.tokens), random.choice(job.choices or [0])
+        return [token for _, token in model.continue_from(job, values, choice, job.sampling.max_tokens)]
+
     def check(self):
         """Whatever was read is right and in order. A request that ended well has all of it."""
         job, done = self.job, self.reader.done
         spans = [part for part in self.parts if isinstance(part, Span)]
-        tokens, values = job.tokens.tolist(), model.digests(job.tokens)
+        tokens, values = job.tokens.tolist(), model.digests(job, job.tokens)
         prompt = [(token,) for token in tokens]
         for position in job.scored_prompt:
             record = model.records(job.prompt_scoring.columns, [(values[position - 1], tokens[position])])
@@ -83,7 +93,7 @@ class Client:
         self._compare([span for span in spans if span.choice == PROMPT], prompt, 0)
         output_tokens = 0
         for choice in job.choices:
-            rows, reason = self._expected_output(tokens, values, choice)
+            rows, reason = self._expected_output(values, choice)
             own = [span for span in spans if span.choice == choice]
             columns = job.output_scoring.columns
             expected = [model.records(columns, [row]).tobytes() if columns.logprob else (row[1],) for row in rows]
@@ -97,9 +107,9 @@ class Client:
             assert usages[0] is self.parts[-1] and usages[0].output_tokens == output_tokens
             assert usages[0].cached_tokens <= len(tokens)
 
-    def _expected_output(self, tokens, values, choice):
+    def _expected_output(self, values, choice):
         sampling, text = self.job.sampling, ""
-        rows = model.continue_from(tokens, values, sampling, choice, sampling.max_tokens)
+        rows = model.continue_from(self.job, values, choice, sampling.max_tokens)
         for count, (_, token) in enumerate(rows, 1):
             text += _LETTERS.token_bytes[token].decode()
             if count > sampling.min_tokens and (token in sampling.stop_ids or (self.stop and text.endswith(self.stop))):

@@ -1,5 +1,7 @@
-"""A fake model. A position's KV is a digest of all KV before it, and its score is made from that digest,
-so a score names its request and its position, and one wrong page or shifted row changes it."""
+"""A fake model. A position's KV is a digest of its namespace and all KV before it, and its score is made from that
+digest, so a score names its request and its position, and one wrong page or shifted row changes it."""
+
+import zlib
 
 import numpy as np
 
@@ -13,14 +15,12 @@ LAYERS = 2
 _MODULUS = 2**31 - 1
 
 
-def kv(context_sum, token, position):
-    return (context_sum * 48271 + (token + 1) * 69621 + position * 16807) % _MODULUS
-
-
-def digests(tokens):
-    values = []
-    for position, token in enumerate(tokens):
-        values.append(kv(sum(values), int(token), position))
+def digests(job, tokens, before=()):
+    """The KV of a sequence: `before`, and then that of `tokens`."""
+    values, total = list(before), sum(before) + zlib.crc32(job.namespace.encode())
+    for position, token in enumerate(tokens, len(values)):
+        values.append((total * 48271 + (int(token) + 1) * 69621 + position * 16807) % _MODULUS)
+        total += values[-1]
     return values
 
 
@@ -42,10 +42,10 @@ def records(columns: Columns, rows):
     return result
 
 
-def continue_from(tokens, values, sampling, choice, count):
+def continue_from(job, values, choice, count):
     """The next (digest, token) pairs after a sequence whose KV is `values`."""
-    values, rows = list(values), []
-    for position in range(len(tokens), len(tokens) + count):
-        rows.append((values[-1], draw(values[-1], sampling.seed, choice)))
-        values.append(kv(sum(values), rows[-1][1], position))
+    rows = []
+    for _ in range(count):
+        rows.append((values[-1], draw(values[-1], job.sampling.seed, choice)))
+        values = digests(job, [rows[-1][1]], values)
     return rows

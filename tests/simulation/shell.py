@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from common.protocol.messages import Fragment, Identity
+from common.protocol.messages import Event, Fragment, Identity, Outcome
 from common.runtime.routers import Routers
 
 
@@ -18,16 +18,37 @@ class Worker:
         self.streams = {}  # by owner
         self.launched, self.finished = deque(), deque()
         self.awake = False
+        # The flushes so far, and their number when each lease got its pages. No KV may pass from one era to another.
+        self.flushes, self.eras = 0, {}
+
+    def adopt(self, scheduler):
+        self.scheduler, flush = scheduler, scheduler.flush_cache
+
+        def counted_flush():
+            self.flushes += 1
+            self.world.counts["flushes under running jobs"] += bool(scheduler.load().running)
+            flush()
+
+        scheduler.flush_cache = counted_flush
 
     def wake(self):
         self.awake = True
 
     def emit(self, job, item):
         stream = self.streams.get(job.owner)
+        if isinstance(item, Event) and item.outcome in (Outcome.RESERVED, Outcome.ADMITTED):
+            self.eras[job.lease] = self.flushes
+            self.admitted(job, item.cached_tokens)
         if stream and isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
-            self.world.post(None, stream.dispatcher, item)
+            cut = self.world.random.randrange(len(item.positions))  # so an attempt can end inside a block
+            for piece in (slice(cut), slice(cut, None))[not cut :]:
+                part = item._replace(positions=item.positions[piece], records=item.records[piece])
+                self.world.post(None, stream.dispatcher, part)
         else:
             self.routers.emit(job, item)
+
+    def admitted(self, job, cached_tokens):
+        assert self.world.caching or not cached_tokens
 
     def congested(self, job):
         """Prefill waits for its links to the job's destinations, and decode for its stream to the router."""

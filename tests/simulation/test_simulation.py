@@ -12,7 +12,9 @@ def test_every_request_ends_once_with_the_right_values(first_seed):
     # A schedule that never misbehaves would prove nothing.
     exercised = ["retractions", "retractions in flight", "kills", "aborts", "duplicates", "steps without a token"]
     exercised += ["jobs held back", "jobs too large for those up", "flushes on attaching", "dropped tables"]
-    exercised += ["ranks without rows", "frames that a rank dropped"]
+    exercised += ["ranks without rows", "frames that a rank dropped", "flushes under running jobs"]
+    exercised += ["tokens that decode had", "prompts that decode had whole", "cached pages that decode copied"]
+    exercised += ["decode steps that overflowed", "attempts inside a block"]
     assert all(counts[name] >= 10 for name in [*exercised, "cached rows", "states from snapshots", "finished"]), counts
 
 

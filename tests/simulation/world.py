@@ -15,14 +15,16 @@ from tests.simulation.streams import Stream
 from tests.simulation.workers import DecodeWorker, PrefillGroup, ProcessDiedError, traits
 
 MOST_ACTIONS = 200_000
-FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "router"]
+FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "flush", "router"]
 
 
 class World:
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.counts, self.now_s = Counter(), 0.0
-        self.traits = traits(blocks=chance.random() < 0.3, recurrent=chance.random() < 0.4)
+        self.traits = traits(
+            blocks=chance.random() < 0.3, windowed=chance.random() < 0.6, recurrent=chance.random() < 0.4
+        )
         self.depth, self.caching = chance.choice([1, 2]), chance.random() < 0.75
         self.disorder = chance.choice([0, 0.3, 1])
         # With a deadly request about, nothing else goes wrong, and all the others must survive it.
@@ -42,6 +44,9 @@ class World:
             self._start_router(address)
         self.streams, self.in_transit, self.clients = [], [], []
         self.requests_left = chance.randint(1, 14)
+        # Few at a time, they find in the caches what those before them have left.
+        self.most_clients = chance.choice([1, 3, 14, 14])
+        self.overflowed = set()  # requests
 
     def run(self):
         for _ in range(MOST_ACTIONS):
@@ -68,6 +73,14 @@ class World:
     def new_outbox(self, on_relief=lambda: None):
         return Outbox(on_relief, self.congestion_bytes, self.batch_bytes)
 
+    def overflows(self, job):
+        """Whether this decode step computes NaN, although another request with the same tokens will not."""
+        if self.deadly or self.random.random() > 0.004:
+            return False
+        self.counts["decode steps that overflowed"] += 1
+        self.overflowed.add(job.lease.request)
+        return True
+
     def ship(self, sender, address, item):
         size_bytes = item.size_bytes if isinstance(item, Fragment) else 64 + item.data.nbytes
         name, _, rank = address.partition("/")
@@ -82,7 +95,8 @@ class World:
         self.in_transit += [(sender, receiver, item)] * copies
 
     def _actions(self):
-        actions = [self._submit] if self.requests_left else []
+        has_room = sum(not client.gone for client in self.clients) < self.most_clients
+        actions = [self._submit] if self.requests_left and has_room else []
         actions += [self._deliver] * min(len(self.in_transit), 6)
         actions += [client.read for client in self.clients if client.unread]
         for stream in self.streams:
@@ -211,6 +225,8 @@ class World:
                 assert isinstance(error, UnavailableError) and client.request.worker_losses == 4
             elif model.NAN_TOKEN in tokens:
                 assert not client.reader.done and (error is None or "NaN" in str(error))
+            elif error and client.request.id in self.overflowed:
+                assert "NaN" in str(error)
             else:
                 assert error is None, f"{client.request.id} failed: {error}"
             self.counts["finished"] += client.reader.done
@@ -218,7 +234,9 @@ class World:
         for worker in self.workers.values():
             load = worker.scheduler.load()
             assert (load.running, load.waiting, load.kv_pages_used) == (0, 0, 0), f"{worker.address} kept {load}"
-            assert worker.pool.free + load.kv_pages_cached == worker.pool.total
+            pools = [rank.pool for rank in worker.ranks] if isinstance(worker, DecodeWorker) else [worker.pool]
+            assert load.kv_pages_cached == max(pool.used for pool in pools)
+            assert self.caching or not load.kv_pages_cached
             worker.scheduler.flush_cache()
             assert worker.pool.free == worker.pool.total
             assert not (worker.states and worker.states.used)

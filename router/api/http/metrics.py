@@ -18,7 +18,10 @@ _WORKER_GAUGES: dict[str, tuple[str, Callable[[Peer], float]]] = {
         "Pages that requests hold; in decode, on the fullest rank.",
         lambda peer: peer.load.kv_pages_used,
     ),
-    "kv_pages_cached": ("Pages that only the prefix cache holds.", lambda peer: peer.load.kv_pages_cached),
+    "kv_pages_cached": (
+        "Pages that only the prefix cache holds; in decode, on the rank that has most.",
+        lambda peer: peer.load.kv_pages_cached,
+    ),
 }
 
 
@@ -48,7 +51,8 @@ class Metrics(Collector):
             ("retractions", "Sequences put back to wait, for want of KV pages.", dispatcher.retractions),
             ("worker_losses", "Workers that died, froze or left.", dispatcher.worker_losses),
             ("kv_transfers", "Prompts handed from prefill to decode.", dispatcher.kv_transfers),
-            ("kv_transfer_bytes", "KV of those prompts.", dispatcher.kv_transfer_bytes),
+            ("kv_transfer_bytes", "KV that was shipped for those prompts.", dispatcher.kv_transfer_bytes),
+            ("kv_saved_bytes", "KV of those prompts that decode had in its cache.", dispatcher.kv_saved_bytes),
             ("kv_transfer_seconds", "From the start of their prefill until all KV arrived.", dispatcher.kv_transfer_s),
             ("transfer_failures", "Attempts whose KV or scores did not arrive.", dispatcher.transfer_failures),
         ):

@@ -138,6 +138,8 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
                 "prompt_tokens": calls.statistics.prompt_tokens,
                 "cached_tokens": calls.statistics.cached_tokens,
                 "output_tokens": calls.statistics.output_tokens,
+                "kv_transfer_bytes": dispatcher.kv_transfer_bytes,
+                "kv_saved_bytes": dispatcher.kv_saved_bytes,
                 "retractions": dispatcher.retractions,
                 "worker_losses": dispatcher.worker_losses,
                 "workers": [_worker_status(peer) for peer in dispatcher.fleet.peers],
