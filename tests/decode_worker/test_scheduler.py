@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from common.cache.pages import PageAllocator
+from common.cache.prefix_cache import Match
 from common.cache.state import RECURRENT, WHOLE, LayerState, RecurrentState, StateLayout, TokenTensor
 from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome
@@ -35,12 +36,14 @@ class Worker:
         pools = [RankPool(DecodePages(LAYOUT, {WHOLE: each}), str(rank)) for rank, each in enumerate(allocators)]
         self.scheduler = DecodeScheduler(pools, traits, lambda _, item: self.sent.append(item), lambda _: False, **more)
 
-    def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None):
+    def add(self, name, length=6, max_tokens=8, n=1, arrival_s=None, tokens=None, **fields):
+        """Unless it is given `tokens`, the job shares no page with another."""
         self._clock += 1
-        tokens, scoring = np.arange(length, dtype=np.int32), Scoring(PROMPT_COLUMNS)
+        tokens = np.array(1000 * self._clock + np.arange(length) if tokens is None else tokens, np.int32)
+        length, scoring = len(tokens), Scoring(PROMPT_COLUMNS)
         arrival_s = self._clock if arrival_s is None else arrival_s
         job = Job(Lease(name, 0), tokens, length, tuple(range(n)), Sampling(max_tokens), scoring, arrival_s=arrival_s)
-        self.scheduler.add(job)
+        self.scheduler.add(job := replace(job, **fields))
         self.step()
         return job
 
@@ -51,7 +54,8 @@ class Worker:
         self.scheduler.receive(Fragment(job.lease, PROMPT, range(1, length), PROMPT_COLUMNS, records))
         for choice in job.choices:
             self.scheduler.receive(output(job, choice, length, [7] * self.traits.prefill_tokens))
-        self.scheduler.receive(KvFrame(job.lease, range(length), range(1), np.zeros(4 * length, np.int32)), rank)
+        if lacking := range(self.held(job), length):
+            self.scheduler.receive(KvFrame(job.lease, lacking, range(1), np.zeros(4 * len(lacking), np.int32)), rank)
         return job
 
     def record(self, step, count=1):
@@ -62,6 +66,10 @@ class Worker:
         if step := self.scheduler.plan():
             self.record(step, count)
         return step
+
+    def held(self, job):
+        events = [item for item in self.sent if isinstance(item, Event) and item.lease == job.lease]
+        return next(event.cached_tokens for event in events if event.outcome is Outcome.RESERVED)
 
     def events(self, outcome):
         return [item.lease.request for item in self.sent if isinstance(item, Event) and item.outcome is outcome]
@@ -182,7 +190,8 @@ def test_a_malformed_frame_fails_its_own_request_only():
     worker.fill(good)
     while worker.step():
         pass
-    assert (worker.events(Outcome.FAILED), worker.events(Outcome.DONE), worker.pages.used) == (["bad"], ["good"], 0)
+    assert (worker.events(Outcome.FAILED), worker.events(Outcome.DONE)) == (["bad"], ["good"])
+    assert not worker.scheduler.load().kv_pages_used
 
 
 def test_an_idle_worker_waits_for_a_burst_and_a_busy_one_for_nobody():
@@ -257,7 +266,7 @@ def test_a_rank_is_told_to_drop_each_frame_that_nothing_needs():
 def test_a_shared_state_outlives_the_step_that_reads_it():
     layout, states = StateLayout(LAYOUT.layers, recurrent=[RecurrentState(1, 1)]), PageAllocator(4, 1)
     pages = DecodePages(layout, {WHOLE: PageAllocator(9, 4), RECURRENT: states})
-    first = pages.reserve(4)
+    first, _ = pages.reserve(4, Match(0, []))
     second, (shared,) = pages.fork(first, copy_last=False), first.by_window[RECURRENT]
     pages.launched()
     pages.release(first)

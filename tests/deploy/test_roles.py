@@ -43,6 +43,7 @@ def test_variables_stand_in_for_flags(invoke):
     rank = invoke("prefill", "--cp=4", model="m", cp="2", rank="3", leader="group-0.groups", prefix_cache="false")
     assert (rank.settings.model, rank.settings.cp, rank.settings.prefix_cache) == ("m", 4, False)
     assert (rank.rank, rank.address) == (3, "group-0.groups:8003")
+    assert not invoke("decode", "m", "--no-prefix-cache").settings.prefix_cache
     router = invoke("router", "m", prefill_workers="a, [::1]:7,/list", decode_workers="none", port="tcp://10.0.0.1:80")
     assert (router.prefill_addresses, router.decode_addresses) == (("a:8003", "[::1]:7", "/list"), ())
     assert router.settings.port == 8000

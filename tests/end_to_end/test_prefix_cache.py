@@ -146,7 +146,10 @@ def test_salts_and_flushing(cached):
 def test_turned_off(tiny):
     with in_process(tiny("llama"), prefix_cache=False) as cluster:
         assert [cluster.client.score([1, 2, 3] * 20).usage.cached_tokens for _ in range(2)] == [0, 0]
-        assert cluster.workers("prefill")[0]["kv_pages_cached"] == 0
+        for _ in range(2):
+            cluster.client.generate([1, 2, 3] * 20, Sampling(max_tokens=3, ignore_eos=True))
+        status = cluster.status()
+        assert not status["kv_saved_bytes"] and not any(worker["kv_pages_cached"] for worker in status["workers"])
 
 
 def test_each_context_finds_its_group_again(tiny):

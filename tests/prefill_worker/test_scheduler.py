@@ -54,6 +54,14 @@ class Group:
         return self.cached["alone"]
 
 
+@pytest.mark.parametrize(("held", "scores_from", "first"), [(0, 40, 0), (25, 40, 25), (25, 9, 8), (40, 40, 39)])
+def test_a_cached_prompt_is_replayed_from_the_first_position_with_anything_to_ship(held, scores_from, first):
+    group = Group(rows=100)
+    group.run(range(40))
+    group.add("again", range(40), start=scores_from, ships_kv=True, kv_held=held)
+    assert [(chunk.start, chunk.stop, chunk.cached) for chunk in group.step().chunks] == [(first, 40, True)]
+
+
 def test_a_huge_prompt_and_a_stream_of_short_ones_both_get_on():
     group = Group()
     group.add("huge", range(1000, 1160))

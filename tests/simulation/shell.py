@@ -40,8 +40,12 @@ class Worker:
             self.eras[job.lease] = self.flushes
             self.admitted(job, item.cached_tokens)
         if stream and isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
-            cut = self.world.random.randrange(len(item.positions))  # so an attempt can end inside a block
-            for piece in (slice(cut), slice(cut, None))[not cut :]:
+            cut = self.world.random.randrange(len(item.positions))
+            pieces = [slice(cut), slice(cut, None)] if cut else [slice(None)]
+            if cut and self.world.faults_left and self.world.random.random() < 0.3:
+                self.world.faults_left -= 1
+                pieces.pop()  # so the next attempt begins inside a block
+            for piece in pieces:
                 part = item._replace(positions=item.positions[piece], records=item.records[piece])
                 self.world.post(None, stream.dispatcher, part)
         else:

@@ -65,7 +65,8 @@ def test_metrics_count_what_happened_in_the_whole_cluster(cluster):
         ("cached_tokens_total",): 30,
         ("output_tokens_total",): 10,
         ("kv_transfers_total",): 2,
-        ("kv_transfer_bytes_total",): 60 * decode["kv_bytes_per_token"],
+        ("kv_transfer_bytes_total",): 30 * decode["kv_bytes_per_token"],
+        ("kv_saved_bytes_total",): 30 * decode["kv_bytes_per_token"],
         ("time_to_first_token_seconds_count",): 2,
     }
     for (name, *labels), change in expected.items():

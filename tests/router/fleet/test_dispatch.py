@@ -93,6 +93,20 @@ def test_during_an_upgrade_matching_workers_pair_and_a_request_keeps_its_weights
         assert ("weights that it began with" in str(request.error)) == (pair == ("p1", "d2"))
 
 
+def test_a_turn_goes_to_the_decode_worker_of_the_last_and_prefill_hears_what_that_holds():
+    router, context = Router(p="v1", d1="v1", d2="v1"), list(range(100))
+    router.submit(context, max_tokens=9)
+    ((home, _),) = router.jobs()
+    router.submit([*context, 7], max_tokens=9)
+    ((decode, job),) = router.jobs()
+    assert decode == home, "although the other one is idle"
+    router.event(decode, job, Outcome.RESERVED, cached_tokens=100)
+    assert [(name, job.kv_held) for name, job in router.jobs()] == [("p", 100)]
+    for _ in range(4):
+        router.submit(context, max_tokens=9)
+    assert {name for name, _ in router.jobs()} == {"d1", "d2"}
+
+
 def test_workers_that_differ_are_never_paired_and_the_field_is_named():
     router = Router(p="v1", d="v2")
     request = router.submit(max_tokens=5)
