@@ -63,6 +63,9 @@ class DecodeScheduler:
         for batch in self.batches:
             batch.flush_cache()
 
+    def jobs(self) -> list[tuple[Job, bool]]:
+        return [(job, False) for job in self._waiting] + [each for batch in self.batches for each in batch.jobs]
+
     def load(self) -> Load:
         """Each count of pages is that of the rank that has most."""
         running = sum(len(batch.leases) for batch in self.batches)

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from splitfill._launch.local import LocalCluster
 from splitfill.errors import (
+    AbortedError,
     AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
     SplitfillError,
     StartupError,
@@ -18,7 +20,7 @@ from splitfill.settings import Settings
 if TYPE_CHECKING:
     from splitfill.client import AsyncClient, Client
     from splitfill.options import Sampling, ScoreOptions
-    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage
+    from splitfill.results import Choice, ContinuationScores, Generation, LabelScores, ModelInfo, Scores, Usage, VersionSpan
 else:
 
     def __getattr__(name: str) -> object:
@@ -33,6 +35,7 @@ else:
 
 
 __all__ = [
+    "AbortedError",
     "AsyncClient",
     "AuthenticationError",
     "Choice",
@@ -44,6 +47,7 @@ __all__ = [
     "LabelScores",
     "LocalCluster",
     "ModelInfo",
+    "NotFoundError",
     "OverloadedError",
     "Sampling",
     "ScoreOptions",
@@ -53,4 +57,5 @@ __all__ = [
     "StartupError",
     "UnavailableError",
     "Usage",
+    "VersionSpan",
 ]

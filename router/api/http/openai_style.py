@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import Field
 
 from router.api.http.bodies import Biases, Body, Ids, Int64, Many
-from router.api.http.dialect import Dialect, check_model
+from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
@@ -82,6 +82,7 @@ class CallFields(Body):
     request_id: str | None = None
     cache_salt: str = ""
     return_token_ids: bool = False
+    return_weight_versions: bool = False
 
 
 Schema = TypeVar("Schema", bound=CallFields)
@@ -90,7 +91,7 @@ Schema = TypeVar("Schema", bound=CallFields)
 class OpenAiStyle(Dialect[Schema]):
     def __init__(self, body: Schema, model: ServedModel, fields: SamplingFields) -> None:
         super().__init__(body, model)
-        check_model(body.model, model)
+        self.adapter = model.adapter(body.model)
         self.fields = fields
         self._introduced: set[int] = set()
 
@@ -112,6 +113,7 @@ class OpenAiStyle(Dialect[Schema]):
             return_text,
             self.fields.skip_special_tokens,
             self.body.cache_salt,
+            adapter=self.adapter,
         )
         self.queries = [query]
 
@@ -144,8 +146,11 @@ class OpenAiStyle(Dialect[Schema]):
             index, output = results.index * self.fields.n + number, results.outputs.get(number, Spans())
             stopped_by = output[-1].stopped_by if output else None
             named_stop = isinstance(stopped_by, str) or stopped_by in self._stop_ids
+            ending: dict[str, Any]
             ending = {"finish_reason": output.finish_reason, "stop_reason": stopped_by if named_stop else None}
             ids = {"token_ids": output.token_ids} if self.body.return_token_ids else {}
+            if self.body.return_weight_versions:
+                ending["weight_versions"] = output.weight_versions(self.call.jobs[results.index].prompt_length)
             yield {"index": index} | self.choice(results, index, output) | ids | ending
 
     def choices_with_news(self, results: Results) -> Iterable[int]:
