@@ -63,6 +63,7 @@ def test_a_canvas_is_never_kept_and_never_lies_on_a_cached_page():
     finish(worker, worker.add("first", tokens=PROMPT, max_tokens=12), count=4)
     assert held_of(worker, PROMPT + [7] * 13) == 18, "the last block never ran causally"
     assert held_of(worker, PROMPT + [7] * 7, prompt_length=10) == 14, "it resumes inside a block"
+    assert held_of(worker, PROMPT) == 9, "with nothing to ship, it would never start"
 
 
 def test_a_running_request_shares_its_prompt_and_twins_come_to_hold_one():

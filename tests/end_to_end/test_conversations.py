@@ -6,6 +6,7 @@ from common.cache.state import RECURRENT, WHOLE
 from splitfill import Sampling, ScoreOptions
 from tests.support import oracle
 from tests.support.bits import generation_bits
+from tests.support.checkpoints import write_checkpoint
 from tests.support.clusters import in_process
 from tests.support.engines import decode_parts
 
@@ -98,3 +99,14 @@ def test_the_answer_of_a_stream_that_was_closed_is_kept(cluster):
     generation, shipped, _ = transfer(cluster, lambda: cluster.client.generate([*turn[:39], 5], sampling, **SCORED))
     assert shipped <= cluster.workers("decode")[0]["kv_bytes_per_token"]
     oracle.assert_generation_matches(generation, cluster.model)
+
+
+def test_after_an_update_nothing_comes_from_the_old_weights(tiny, tmp_path):
+    newer, prompt = write_checkpoint(tmp_path, "llama", seed=1), oracle.random_prompt(40, 302)
+    sampling = Sampling(max_tokens=9, seed=1, ignore_eos=True)
+    with in_process(tiny("llama"), allow_updates=True) as cluster:
+        prompt += cluster.client.generate(prompt, sampling).choices[0].token_ids.tolist()
+        cluster.client.update_weights(oracle.reference_model(newer).named_parameters(), version="2")
+        generation, _, saved = transfer(cluster, lambda: cluster.client.generate(prompt, sampling, **SCORED))
+    assert not saved
+    oracle.assert_generation_matches(generation, newer)

@@ -24,7 +24,7 @@ def _scoring(random, start, stop):
 
 def random_job(random, number, earlier, special_token=None):
     """Many prompts are the next turn of an earlier one, or branch off it or its output at any offset."""
-    stem, salt = [], random.choice(["", "", "", "tenant"])
+    stem, before, salt = [], None, random.choice(["", "", "", "tenant"])
     if earlier and random.random() < 0.7:
         before = random.choice([earlier[-1], random.choice(earlier)])
         stem = before.job.tokens.tolist() + (before.output(random) if random.random() < 0.7 else [])
@@ -33,6 +33,8 @@ def random_job(random, number, earlier, special_token=None):
     fresh = random.choice([0, 1, 2, random.randint(1, 30)])
     tokens = (stem + [random.randrange(model.VOCABULARY) for _ in range(fresh)])[:30] or [0]
     max_tokens = random.choice([0, 0, 1, 2, random.randint(3, LONGEST - 32)])
+    if stem and before.job.sampling.max_tokens > 1 and random.random() < 0.6:  # a conversation goes on generating
+        max_tokens = random.randint(2, LONGEST - 32)
     if special_token:
         tokens.insert(random.randrange(len(tokens)), special_token)
         max_tokens = max(max_tokens, 1)

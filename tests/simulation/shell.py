@@ -42,8 +42,8 @@ class Worker:
         if stream and isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
             cut = self.world.random.randrange(len(item.positions))
             pieces = [slice(cut), slice(cut, None)] if cut else [slice(None)]
-            if cut and self.world.faults_left and self.world.random.random() < 0.3:
-                self.world.faults_left -= 1
+            if cut and self.world.blocks_to_cut:
+                self.world.blocks_to_cut -= 1
                 pieces.pop()  # so the next attempt begins inside a block
             for piece in pieces:
                 part = item._replace(positions=item.positions[piece], records=item.records[piece])

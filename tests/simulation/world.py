@@ -32,6 +32,7 @@ class World:
         self.congestion_bytes, self.batch_bytes = chance.choice([1, 300, 2000]), chance.choice([1, 500, 10**6])
         large = 2000 if self.deadly else chance.choice([LONGEST, LONGEST + 9, 100, 2000])
         self.faults_left = 0 if self.deadly else chance.choice([0, 3, 12])
+        self.blocks_to_cut = 0 if self.deadly else chance.choice([0, 3])
         self.workers = {f"prefill-{n}": None for n in range(chance.randint(1, 2))}
         self.workers |= {f"decode-{n}": None for n in range(chance.randint(1, 2))}
         # The first worker of each role has room for any request. The second may be too small for some.

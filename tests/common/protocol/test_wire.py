@@ -70,7 +70,7 @@ def test_a_kv_frame_is_taken_only_if_it_fits_the_reservation(positions, stack, f
     message = pb.KvFrame(positions=positions, stack=stack, first_layer=first_layer, layer_count=layer_count, data=data)
     with contextlib.suppress(ProtocolError):
         frame = wire.read_frame(message)
-        if Reservation(JOB, PageTables({WHOLE: (0,), 4: (0,)}), traits).take_frame(frame):
+        if Reservation(JOB, PageTables({WHOLE: (0,), 4: (0,)}), 0, traits).take_frame(frame):
             assert [0, 7][stack] <= frame.positions[0] <= frame.positions[-1] < 10 and frame.layers[-1] < 2
             assert slots == len(frame.positions) * len(frame.layers)
 
