@@ -163,6 +163,8 @@ def build_app(calls: Calls, updates: Updates | None, settings: Settings) -> Fast
                 "prompt_tokens": calls.statistics.prompt_tokens,
                 "cached_tokens": calls.statistics.cached_tokens,
                 "output_tokens": calls.statistics.output_tokens,
+                "kv_transfer_bytes": dispatcher.kv_transfer_bytes,
+                "kv_saved_bytes": dispatcher.kv_saved_bytes,
                 "retractions": dispatcher.retractions,
                 "worker_losses": dispatcher.worker_losses,
                 "workers": [_worker_status(peer, dispatcher.fleet) for peer in dispatcher.fleet.peers],
