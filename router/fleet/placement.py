@@ -104,9 +104,11 @@ class Fleet:
         for entry in applied:
             self.learn(entry)
         peer.member, peer.behind = True, set()
-        for entry in set(self.ledger.entries.values()).difference(applied):
-            peer.behind.add(entry.key)
-            peer.tell(entry)
+        has = set(applied)
+        for entry in self.ledger.entries.values():
+            if entry not in has:
+                peer.behind.add(entry.key)
+                peer.tell(entry)
 
     def learn(self, entry: Entry, applied_by: Peer | None = None) -> None:
         if self.ledger.merge(entry):

@@ -1,5 +1,7 @@
 """Random requests, read through the production reader and checked against a slow, obvious twin."""
 
+from contextlib import suppress
+from itertools import chain, repeat
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +64,9 @@ class Client:
         new_text = (lambda: OutputText(_LETTERS, [stop], False)) if stop else None
         self.reader = Reader(self.request, len(job.choices), None, new_text, dispatcher.stop_choice)
         self.parts, self.unread, self.gone = [], False, False
+        self.changes = 0  # choices that more than one version made
+        # No result may be older than the last update that its router knew of.
+        self.least_stamp = dispatcher.fleet.ledger.weights.stamp
 
     def _on_change(self, _):
         self.unread = not self.gone
@@ -88,26 +93,49 @@ class Client:
         job, done = self.job, self.reader.done
         spans = [part for part in self.parts if isinstance(part, Span)]
         tokens, values = job.tokens.tolist(), model.digests(job, job.tokens)
-        prompt = [(token,) for token in tokens]
-        for position in job.scored_prompt:
-            record = model.records(job.prompt_scoring.columns, [(values[position - 1], tokens[position])])
-            prompt[position] = record.tobytes() if position else "null"
-        self._compare([span for span in spans if span.choice == PROMPT], prompt, 0)
-        output_tokens = 0
+        output_tokens, first_versions = 0, []
         for choice in job.choices:
             rows, reason = self._expected_output(values, choice)
             own = [span for span in spans if span.choice == choice]
-            columns = job.output_scoring.columns
-            expected = [model.records(columns, [row]).tobytes() if columns.logprob else (row[1],) for row in rows]
-            self._compare(own, expected, len(tokens))
+            versions, columns = [span.version for span in own for _ in span.records], job.output_scoring.columns
             reasons = [span.finish_reason for span in own if span.finish_reason]
+            if reasons == ["abort"]:
+                rows, reason = rows[: len(versions)], "abort"
+            expected = [
+                model.records(columns, [row], model.mark_of(version)).tobytes() if columns.logprob else (row[1],)
+                for row, version in zip(rows, chain(versions, repeat("")), strict=False)
+            ]
+            self._compare(own, expected, len(tokens))
             assert reasons == [reason] or (not done and not reasons)
+            assert all(int(each.partition("+")[0].partition("#")[2] or 0) >= self.least_stamp for each in versions)
+            assert all(each.partition("+")[2][:1] == job.adapter for each in versions)
             output_tokens += len(rows)
+            first_versions += [version for _, _, version in self.request.versions[choice].runs(len(tokens), 99)[:1]]
+            self.changes += len(set(versions)) > 1
+        self._check_prompt([span for span in spans if span.choice == PROMPT], values, first_versions)
         usages = [part for part in self.parts if not isinstance(part, Span)]
         assert len(usages) == done, "a request must end exactly once"
         if done:
             assert usages[0] is self.parts[-1] and usages[0].output_tokens == output_tokens
             assert usages[0].cached_tokens <= len(tokens)
+
+    def _check_prompt(self, spans, values, first_versions):
+        """All its scores have one version: that of a first output, if there is any."""
+        job, tokens = self.job, self.job.tokens.tolist()
+
+        def expected(version):
+            prompt = [(token,) for token in tokens]
+            for position in job.scored_prompt:
+                row = values[position - 1], tokens[position]
+                record = model.records(job.prompt_scoring.columns, [row], model.mark_of(version))
+                prompt[position] = record.tobytes() if position else "null"
+            return prompt
+
+        *others, last = set(first_versions) or [self.request.weight_version]
+        for version in others:
+            with suppress(AssertionError):
+                return self._compare(spans, expected(version), 0)
+        return self._compare(spans, expected(last), 0)
 
     def _expected_output(self, values, choice):
         sampling, text = self.job.sampling, ""

@@ -2,8 +2,10 @@
 
 from collections import defaultdict, deque
 
+from common.protocol.ledger import WEIGHTS
 from common.protocol.messages import Event, Fragment, Identity, Outcome
 from common.runtime.routers import Routers
+from tests.simulation import model
 
 
 class Worker:
@@ -20,6 +22,8 @@ class Worker:
         self.awake = False
         # The flushes so far, and their number when each lease got its pages. No KV may pass from one era to another.
         self.flushes, self.eras = 0, {}
+        # The weights that it has loaded, and the leases that may go on with the KV of earlier ones.
+        self.weights, self.kept = "", set()
 
     def adopt(self, scheduler):
         self.scheduler, flush = scheduler, scheduler.flush_cache
@@ -37,9 +41,10 @@ class Worker:
     def emit(self, job, item):
         stream = self.streams.get(job.owner)
         if isinstance(item, Event) and item.outcome in (Outcome.RESERVED, Outcome.ADMITTED):
-            self.eras[job.lease] = self.flushes
+            self.eras[job.lease] = self.flushes, job.weights, job.adapter
             self.admitted(job, item.cached_tokens)
         if stream and isinstance(item, Fragment) and self.world.random.random() < self.world.disorder:
+            item = item._replace(version=self.routers.ledger.weights.version)
             cut = self.world.random.randrange(len(item.positions))
             pieces = [slice(cut), slice(cut, None)] if cut else [slice(None)]
             if cut and self.world.blocks_to_cut:
@@ -63,7 +68,27 @@ class Worker:
 
     @property
     def can_plan(self):
-        return self.awake and len(self.launched) + len(self.finished) < self.world.depth
+        in_flight = len(self.launched) + len(self.finished)
+        return self.awake and in_flight < self.world.depth and not self.routers.ledger.frozen
+
+    @property
+    def can_apply(self):
+        return bool(self.routers.owed) and not (self.launched or self.finished)
+
+    def apply(self):
+        entry = self.world.random.choice(list(self.routers.owed.values()))
+        if entry.key == WEIGHTS and entry.value != self.weights:
+            self.weights, self.flushes = entry.value, self.flushes + 1
+            self.kept = {job.lease for job, has_output in self.scheduler.jobs() if has_output and entry.keeps_kv}
+            self.world.counts["updates under running jobs"] += bool(self.scheduler.load().running)
+            self.world.counts["leases that kept their KV"] += len(self.kept)
+        self.routers.applied(entry, self.scheduler)
+
+    def mark(self, job):
+        """Of the weights that run this job now."""
+        assert job.weights == self.weights or job.lease in self.kept, "a job ran on other weights than its own"
+        assert self.routers.ledger.has_adapter_of(job), "a job ran without its adapter"
+        return model.mark(self.weights, job.adapter)
 
     def launch(self):
         self.awake = False

@@ -1,9 +1,7 @@
 """A router's stream to one worker process, with the production code and outbox at each end."""
 
-from common.protocol import wire
 from common.runtime.routers import write_report
 from router.fleet.worker_link import Link
-from splitfill._internal import cluster_pb2 as pb
 
 
 class Stream:
@@ -17,8 +15,9 @@ class Stream:
         # Whether the worker has yet to hear of a flush that came before this stream did.
         self.owes_flush = bool(dispatcher.fleet.controls)
         world.counts["flushes on attaching"] += self.owes_flush
+        world.counts["workers that had to catch up"] += dispatcher.fleet.ledger.weights > worker.routers.ledger.weights
         worker.streams[self.owner] = self
-        self.link.hear(pb.Report(identity=wire.write_identity(worker.identity)))
+        self.link.hear(worker.routers.hello(worker.identity))
 
     def actions(self):
         actions = [self.deliver_report] if self.reports.unsent_bytes else []
@@ -29,7 +28,10 @@ class Stream:
     def deliver_commands(self):
         batch = self.link.outbox.take_nowait()
         commands = self.link.write_commands(batch)
-        assert commands.ByteSize() <= sum(item.size_bytes for item in batch), "a message is larger than was counted"
+        holders = sum(2 + len(each) for each in commands.holders)
+        assert commands.ByteSize() - holders <= sum(item.size_bytes for item in batch), (
+            "a message is larger than was counted"
+        )
         self.owes_flush &= not commands.controls
         assert not (commands.jobs and self.owes_flush), "a worker served before it had flushed"
         self.world.counts["dropped tables"] += sum(len(job.dropped_tables) for job in commands.jobs)

@@ -55,7 +55,9 @@ class Pool(PageAllocator):
         )
         values = [value for page in pages for value in self.contents[page]][start:stop]
         assert len(values) == stop - start and GARBAGE not in values, "a step read KV that is not there"
-        assert all(written == era for _, written in values), "a step read KV from the other side of a flush"
+        assert all(written == era for _, written in values), (
+            "a step read KV from the other side of a flush, or of other weights"
+        )
         return [value for value, _ in values]
 
     def write(self, era, pages, position, value):
@@ -137,7 +139,9 @@ class PrefillGroup(Worker):
             else:
                 continue
             columns = readout.scoring.columns
-            yield Fragment(job.lease, readout.choice, readout.positions, columns, model.records(columns, rows))
+            yield Fragment(
+                job.lease, readout.choice, readout.positions, columns, model.records(columns, rows, self.mark(job))
+            )
         if job.ships_kv:  # a rank without rows ships an empty frame
             layout = self.world.traits.layout
             for index, stack in enumerate(layout.stacks):
@@ -195,7 +199,7 @@ class DecodeWorker(Worker):
     def execute(self, step):
         self.world.counts["ranks without rows"] += any(step.batch_sizes) and not all(step.batch_sizes)
         self.world.counts["frames that a rank dropped"] += sum(len(plan.dropped) for plan in step.plans.values())
-        fragments = [fragment for rank in self.ranks for fragment in rank.execute(step, self.eras)]
+        fragments = [fragment for rank in self.ranks for fragment in rank.execute(step, self.eras, self.mark)]
         self.world.random.shuffle(fragments)
         return fragments
 
@@ -216,7 +220,7 @@ class DecodeRank:
         self.not_finite = set()  # leases
         self.codecs = decode_plan.PlanCodec(number), decode_plan.PlanCodec(number, self.inbox)
 
-    def execute(self, group, eras):
+    def execute(self, group, eras, mark):
         group = self.codecs[1].read(self.codecs[0].write(group)) if self.number else group
         step = group.plans.get(self.number, decode_plan.Plan())
         assert len(step.continuations) == group.batch_sizes[self.number]
@@ -228,13 +232,13 @@ class DecodeRank:
                 self.pools[stack.window].write(eras[frame.lease], pages, position, value)
         for copy in (copy for each in step.continuations for copy in each.copies):
             self.pools[copy.window].copy([copy])
-        results = [self._continue(each, eras[each.job.lease]) for each in step.continuations]
+        results = [self._continue(each, eras[each.job.lease], mark(each.job)) for each in step.continuations]
         if any(group.batch_sizes):
             yielded = [each for each in results if isinstance(each, Fragment) and each.positions]
             self.drawn = {(each.lease, each.choice): int(each.records["token_ids"][-1]) for each in yielded}
         return results
 
-    def _continue(self, continuation, era):
+    def _continue(self, continuation, era, mark):
         (job, choice, positions, log, pages, _), traits = continuation, self.world.traits
         paged = [(self.pools[window], pages[window]) for window in traits.layout.windows]
         if job.lease in self.not_finite or self.world.overflows(job):
@@ -260,7 +264,7 @@ class DecodeRank:
         count = self.world.random.choice([0, 0, canvas.stop - positions.stop]) if canvas else 1
         self.world.counts["steps without a token"] += not count
         columns, produced = job.output_scoring.columns, range(positions.stop, positions.stop + count)
-        records = model.records(columns, model.continue_from(job, values, choice, count))
+        records = model.records(columns, model.continue_from(job, values, choice, count), mark)
         return Fragment(job.lease, choice, produced, columns, records)
 
     def _block_start(self, job, position):

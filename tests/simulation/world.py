@@ -2,16 +2,18 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from common.net.links import Outbox
 from common.protocol.messages import Event, Fragment, Identity, Outcome
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet, Peer
-from splitfill.errors import UnavailableError
+from splitfill.errors import AbortedError, NotFoundError, UnavailableError
 from tests.simulation import model
 from tests.simulation.clients import LONGEST, Client, random_job
 from tests.simulation.streams import Stream
+from tests.simulation.trainer import Trainer
 from tests.simulation.workers import DecodeWorker, PrefillGroup, ProcessDiedError, traits
 
 MOST_ACTIONS = 200_000
@@ -32,6 +34,8 @@ class World:
         self.congestion_bytes, self.batch_bytes = chance.choice([1, 300, 2000]), chance.choice([1, 500, 10**6])
         large = 2000 if self.deadly else chance.choice([LONGEST, LONGEST + 9, 100, 2000])
         self.faults_left = 0 if self.deadly else chance.choice([0, 3, 12])
+        self.trainer, self.changes_left = Trainer(self), 0 if self.deadly else chance.choice([0, 0, 4, 16])
+        self.updatable = bool(self.changes_left)
         self.blocks_to_cut = 0 if self.deadly else chance.choice([0, 3])
         self.workers = {f"prefill-{n}": None for n in range(chance.randint(1, 2))}
         self.workers |= {f"decode-{n}": None for n in range(chance.randint(1, 2))}
@@ -55,8 +59,13 @@ class World:
             if self.faults_left and self.clients and self.random.random() < 0.03:
                 self.faults_left -= 1
                 self._fault()
+            elif self.changes_left and self.random.random() < 0.03:
+                self.changes_left -= 1
+                self.trainer.act(self.random.choice(list(self.routers.values())))
             elif actions:
                 self.random.choice(actions)()
+            elif self.trainer.resume():
+                pass
             elif self.away:
                 self._check_placement()
                 self.away.clear()
@@ -107,6 +116,7 @@ class World:
                 actions += [] if address in self.away else [partial(self._start_worker, address)]
                 continue
             actions += [worker.launch] if worker.can_plan else []
+            actions += [worker.apply] if worker.can_apply else []
             actions += [partial(self._run_step, worker)] if worker.launched else []
             actions += [worker.collect] if worker.finished else []
             actions += worker.actions() if isinstance(worker, DecodeWorker) else []
@@ -141,6 +151,7 @@ class World:
             special = model.DEADLY_TOKEN
         job = random_job(self.random, len(self.clients), self.clients, special)
         dispatcher = self.random.choice(list(self.routers.values()))
+        job = replace(job, adapter=self.random.choice(["", *dispatcher.fleet.ledger.adapter_names()]))
         self.clients.append(Client(job, self.random.choice([None, None, "c", "ab"]), dispatcher))
         dispatcher.submit([self.clients[-1].request])
 
@@ -149,6 +160,14 @@ class World:
         for peer in peers:  # as if it had met them before
             peer.identity = Identity({}, self.pool_sizes[peer.address], 1, self.traits.prefill_tokens)
         self.routers[address] = Dispatcher(Fleet({}, peers, self.caching), address, 100, 3 if self.deadly else 50)
+        self.routers[address].updatable = self.updatable
+        self.routers[address].on_abort = partial(self._abort, self.routers[address])
+
+    def _abort(self, dispatcher, _):
+        for client in self.clients:
+            if client.dispatcher is dispatcher and not client.gone:
+                self.counts["aborts by a trainer"] += not client.request.ended
+                dispatcher.abort(client.request)
 
     def _start_worker(self, address):
         self.pool_tokens = self.pool_sizes[address]  # read by the worker's constructor
@@ -224,12 +243,19 @@ class World:
             assert client.gone
             if model.DEADLY_TOKEN in tokens:
                 assert isinstance(error, UnavailableError) and client.request.worker_losses == 4
+            elif isinstance(error, AbortedError):
+                assert not client.request.prompt.complete
+            elif isinstance(error, NotFoundError):
+                assert client.job.adapter
             elif model.NAN_TOKEN in tokens:
-                assert not client.reader.done and (error is None or "NaN" in str(error))
+                aborted = set(client.request.finish_reasons.values()) == {"abort"} and not client.request.output_tokens
+                assert (aborted or not client.reader.done) and (error is None or "NaN" in str(error))
             elif error and client.request.id in self.overflowed:
                 assert "NaN" in str(error)
             else:
                 assert error is None, f"{client.request.id} failed: {error}"
+            self.counts["choices of several versions"] += client.changes
+            self.counts["finished with an adapter"] += client.reader.done and bool(client.job.adapter)
             self.counts["finished"] += client.reader.done
             self.counts["retractions"] += client.request.retractions
         for worker in self.workers.values():
@@ -245,6 +271,10 @@ class World:
                 worker.check_empty()
         for dispatcher in self.routers.values():
             assert not any(peer.leases or peer.leased_tokens for peer in dispatcher.fleet.peers)
+            assert all(
+                worker.routers.ledger.entries == dispatcher.fleet.ledger.entries for worker in self.workers.values()
+            )
+            assert not any(peer.behind for peer in dispatcher.fleet.peers)
             for control in dispatcher.fleet.controls:
                 assert all(peer.acknowledged == control.number for peer in dispatcher.fleet.peers)
         return self.counts
