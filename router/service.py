@@ -85,8 +85,22 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
     elif settings.chat_template:
         raise StartupError(f"--chat-template needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
     defaults, denoises = read_defaults(checkpoint, eos), checkpoint.denoising is not None
+    if denoises and (settings.logprobs_mode != "raw_logprobs" or settings.return_sampling_mask):
+        raise StartupError(
+            f"{checkpoint.name} denoises whole blocks, so it has no scores as sampled and no sampling masks. "
+            "Leave out --logprobs-mode and --return-sampling-mask."
+        )
     return ServedModel(
-        settings.name, checkpoint.vocab_size, checkpoint.max_model_len, defaults, vocabulary, template, denoises
+        settings.name,
+        checkpoint.vocab_size,
+        checkpoint.max_model_len,
+        defaults,
+        vocabulary,
+        template,
+        denoises,
+        logprobs_mode=settings.logprobs_mode,
+        temper_prompt_logprobs=settings.temper_prompt_logprobs,
+        return_sampling_mask=settings.return_sampling_mask,
     )
 
 

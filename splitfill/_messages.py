@@ -221,4 +221,9 @@ def _scores(spans: list[pb.Span], options: pb.ScoreOptions) -> Scores:
         top_logprobs=matrix("top_logprobs", np.float32, options.top_k),
         named_logprobs=matrix("named_logprobs", np.float32, named),
         texts=[text for span in scored for text in span.texts] if any(span.texts for span in spans) else None,
+        sampling_masks=_masks(scored) if options.sampling_mask else None,
     )
+
+
+def _masks(spans: list[pb.Span]) -> list[NDArray[np.int32]]:
+    return np.split(_column(spans, "mask_ids", np.int32), _column(spans, "mask_sizes", np.int32).cumsum())[:-1]

@@ -23,6 +23,7 @@ class ScoreOptions:
     named_ids_by_position: Sequence[TokenIds] | NDArray[np.integer] = ()
     mode: Literal["raw", "tempered", "sampled"] = "raw"
     temperature: float | None = None
+    sampling_mask: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,8 @@ class Scores:
     texts: list[str] | None = None
     # Set by `score`; a Generation carries its own.
     usage: Usage | None = None
+    # For each output token, the ids that it was drawn from, in rising order.
+    sampling_masks: list[NDArray[np.int32]] | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)

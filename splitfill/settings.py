@@ -4,11 +4,12 @@ import json
 import os
 import re
 from dataclasses import Field, asdict, dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from splitfill.errors import StartupError
 
 MOST_RANKS = 128
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
@@ -96,9 +97,16 @@ class Settings:
         1, "Ranks in each decode worker. A request belongs to one of them.", min=1, max=MOST_RANKS
     )
     shard_weights: bool = _flag(False, "Divide the experts, or else the dense MLPs, among the ranks of each worker.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs", "The default for output scores on OpenAI's and vLLM's routes. processed_logprobs is as sampled."
+    )
+    temper_prompt_logprobs: bool = _flag(False, "By default, those routes apply temperature to prompt scores.")
+    return_sampling_mask: bool = _flag(False, "/inference/v1/generate gives the ids that each token was drawn from.")
 
     def __post_init__(self) -> None:
         _check_each(self)
+        if self.logprobs_mode not in get_args(LogprobsMode):
+            raise StartupError(f"--logprobs-mode is {self.logprobs_mode!r}. Give raw_logprobs or processed_logprobs.")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
                 raise StartupError(f"--allowed-origins has {origin!r}. Give SCHEME://HOST[:PORT] without a path, or *.")
@@ -179,7 +187,7 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins chat_template",
+    "idle_timeout allowed_origins chat_template logprobs_mode temper_prompt_logprobs return_sampling_mask",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",
     ("router", "prefill"): "prefix_cache",

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from common.protocol.jobs import Lease
+from common.protocol.masks import masks_of
 from common.protocol.records import Columns, Records
 
 # Bulk data travels in pieces of at most this size; gRPC slows down badly on larger messages.
@@ -29,10 +30,11 @@ class Fragment(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return _HEADER_BYTES + len(self.lease.request) + self.records.nbytes
+        mask_bytes = sum(map(len, masks_of(self.records))) if self.columns.mask else 0
+        return _HEADER_BYTES + len(self.lease.request) + self.records.nbytes + mask_bytes
 
     def pieces(self) -> Iterator["Fragment"]:
-        rows = max(1, FRAME_BYTES // self.records.itemsize)
+        rows = 1 if self.columns.mask else max(1, FRAME_BYTES // self.records.itemsize)
         if len(self.positions) <= rows:
             yield self
             return

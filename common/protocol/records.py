@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Records: TypeAlias = NDArray[np.void]
 Tokens: TypeAlias = NDArray[np.int32]
+# The one column whose cells differ in size. They are objects, which masks.py reads and writes.
+MASKS = "sampling_masks"
 
 
 class Columns(NamedTuple):
@@ -18,6 +20,11 @@ class Columns(NamedTuple):
     entropy: bool = False
     top_k: int = 0
     named: int = 0
+    mask: bool = False
+
+    @property
+    def without_mask(self) -> "Columns":
+        return self._replace(mask=False) if self.mask else self
 
     @property
     def dtype(self) -> np.dtype[np.void]:
@@ -26,7 +33,7 @@ class Columns(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _dtype(columns: Columns) -> np.dtype[np.void]:
-    # The names are those of the public Span, and every cell is a 32-bit word.
+    # But for the masks, the names are those of the public Span, and every cell is a 32-bit word.
     fields: list[tuple[Any, tuple[Any, ...]]] = [
         (True, ("token_ids", "<i4")),
         (columns.logprob, ("logprobs", "<f4")),
@@ -35,6 +42,7 @@ def _dtype(columns: Columns) -> np.dtype[np.void]:
         (columns.top_k, ("top_ids", "<i4", (columns.top_k,))),
         (columns.top_k, ("top_logprobs", "<f4", (columns.top_k,))),
         (columns.named, ("named_logprobs", "<f4", (columns.named,))),
+        (columns.mask, (MASKS, object)),
     ]
     return np.dtype([field for wanted, field in fields if wanted])
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.masks import masks_of, with_masks, without_masks
 from common.protocol.messages import (
     Action,
     Cancel,
@@ -51,7 +52,7 @@ def read_positions(message: pb.Positions) -> range:
 def _read_columns(message: pb.Columns) -> Columns:
     if message.top_k + message.named > _WIDEST_RECORD:
         raise ProtocolError(f"A record claims {message.top_k + message.named} alternatives.")
-    return Columns(message.logprob, message.rank, message.entropy, message.top_k, message.named)
+    return Columns(message.logprob, message.rank, message.entropy, message.top_k, message.named, message.mask)
 
 
 def _read_array(data: bytes, dtype: np.dtype[Any], count: int | None = None) -> NDArray[Any]:
@@ -137,18 +138,24 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
 
 
 def write_fragment(fragment: Fragment) -> pb.Fragment:
+    records, columns = fragment.records, fragment.columns
     return pb.Fragment(
         lease=write_lease(fragment.lease),
         choice=fragment.choice,
         positions=write_positions(fragment.positions),
-        columns=pb.Columns(**fragment.columns._asdict()),
-        records=fragment.records.tobytes(),
+        columns=pb.Columns(**columns._asdict()),
+        records=(without_masks(records, columns) if columns.mask else records).tobytes(),
+        masks=masks_of(records) if columns.mask else None,
     )
 
 
 def read_fragment(message: pb.Fragment) -> Fragment:
     columns, positions = _read_columns(message.columns), read_positions(message.positions)
-    records = _read_array(message.records, columns.dtype, len(positions))
+    records = _read_array(message.records, columns.without_mask.dtype, len(positions))
+    if columns.mask:
+        if len(message.masks) != len(positions):
+            raise ProtocolError(f"A fragment has {len(message.masks)} sampling masks for {len(positions)} positions.")
+        records = with_masks(records, columns, list(message.masks))
     return Fragment(read_lease(message.lease), message.choice, positions, columns, records)
 
 

@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing
 from functools import lru_cache, partial
 from typing import Any
 
 import grpc
+import numpy as np
 from grpc_reflection.v1alpha import reflection
 
 from common.net.links import LINK_ERRORS, new_server
 from common.net.security import Guard
 from common.protocol.jobs import PROMPT
+from common.protocol.masks import ids_of
+from common.protocol.records import MASKS, Records
 from router import work
 from router.api.grpc_arrivals import WINDOW_BYTES, Arrivals
 from router.api.grpc_messages import Received, varint
@@ -182,13 +185,22 @@ def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> No
 def _fill(message: pb.Span, span: Span, with_text: bool) -> None:
     # A packed column is its raw bytes behind a header. Parsing that is a copy; `extend` boxes every number.
     encoded = []
-    for name in span.records.dtype.names or ():
-        column = span.records[name].tobytes()
+    for name, column in _columns(span.records):
         encoded += [_packed_header(name, len(column)), column]
     message.MergeFromString(b"".join(encoded))
     message.start = span.start
     if with_text and span.texts:
         message.texts.extend(span.texts)
+
+
+def _columns(records: Records) -> Iterator[tuple[str, bytes]]:
+    for name in records.dtype.names or ():
+        if name == MASKS:
+            masks = list(map(ids_of, records[name]))
+            yield "mask_ids", b"".join(ids.tobytes() for ids in masks)
+            yield "mask_sizes", np.array(list(map(len, masks)), np.int32).tobytes()
+        else:
+            yield name, records[name].tobytes()
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ import numpy as np
 
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import PROMPT, Job, Lease
+from common.protocol.masks import masks_of, size_of
 from common.protocol.messages import Fragment, ProtocolError
 from splitfill.errors import SplitfillError
 
@@ -26,6 +27,7 @@ class Request:
         self.unread: set[int] = set()
         # Released so far, over all choices.
         self.output_tokens = 0
+        self.mask_ids = self.mask_bytes = 0
         self.ended = False
         self.error: SplitfillError | None = None
         self.attempts_opened = 0
@@ -74,6 +76,10 @@ class Request:
             self.finish_reasons[choice] = reason
         self.unread.add(choice)
         self.output_tokens += len(released)
+        if output.columns.mask:
+            masks = masks_of(output.read(released.start, released.stop))
+            self.mask_ids += sum(map(size_of, masks))
+            self.mask_bytes += sum(map(len, masks))
         return True
 
     def _attempt(self, choices: list[int]) -> Job:

@@ -21,8 +21,14 @@ from router.requests import sizes
 from router.requests.query import Query
 from router.requests.reading import Reader, Span
 from router.requests.statistics import Statistics
-from router.requests.validation import Prepared, ServedModel, prepare
-from splitfill.errors import DeadlineExceededError, OverloadedError, SplitfillError, UnavailableError
+from router.requests.validation import MAX_MASK_IDS, Prepared, ServedModel, prepare
+from splitfill.errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    SplitfillError,
+    UnavailableError,
+)
 from splitfill.results import Usage
 
 # Prompts and choices that are submitted, and parts that are read, before other work gets a turn.
@@ -134,6 +140,9 @@ class Call:
         self._readers: dict[Request, tuple[int, Reader]] = {}
         # How many output tokens of each request the claim covers.
         self._covered: dict[Request, int] = {}
+        # The ids and bytes of each request's sampling masks that it covers, and the ids of all.
+        self._covered_masks: dict[Request, tuple[int, int]] = {}
+        self._mask_ids = 0
         self._timer: asyncio.TimerHandle | None = None
 
     async def submit(self, deadline: Deadline) -> None:
@@ -211,6 +220,7 @@ class Call:
         # Requests refer back to the call, and their memory must not wait for the garbage collector.
         self._changed.clear()
         self._covered.clear()
+        self._covered_masks.clear()
 
     def _count(self, index: int, content: Span | Usage) -> None:
         statistics = self._calls.statistics
@@ -247,6 +257,8 @@ class Call:
         self._error = self._error or request.error
         if request in self._readers and request.output_tokens > self._covered[request]:
             self._cover(request)
+        if request.mask_ids and request in self._readers:
+            self._cover_masks(request)
         pause_s = 0.0 if request.ended else self._paused_until_s - time.monotonic()
         if pause_s <= 0:
             self._wake.set()
@@ -259,7 +271,24 @@ class Call:
         prepared = self._prepared[self._readers[request][0]]
         tokens = request.output_tokens + sizes.reserved_tokens(prepared) - self._covered[request]
         self._covered[request] += tokens
+        self._charge(tokens * sizes.output_token_bytes(prepared))
+
+    def _cover_masks(self, request: Request) -> None:
+        """Their sizes are known only as they come."""
+        ids, size = self._covered_masks.get(request, (0, 0))
+        self._covered_masks[request] = request.mask_ids, request.mask_bytes
+        self._mask_ids += request.mask_ids - ids
+        self._charge(request.mask_bytes - size)
+        if self._mask_ids > MAX_MASK_IDS:
+            remedy = "Split it, set top_k or min_p, or lower top_p or max_tokens."
+            self._fail(InvalidRequestError(f"The request's sampling masks hold over {MAX_MASK_IDS} ids. {remedy}"))
+
+    def _charge(self, size: int) -> None:
         try:
-            self._claim.spend(tokens * sizes.output_token_bytes(prepared))
+            self._claim.spend(size)
         except OverloadedError as error:
-            asyncio.get_running_loop().call_soon(self.close, copy(error))  # not in the middle of the dispatcher's work
+            self._fail(copy(error))
+
+    def _fail(self, error: SplitfillError) -> None:
+        self._error = self._error or error
+        asyncio.get_running_loop().call_soon(self.close)  # not in the middle of the dispatcher's work

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from common.protocol.jobs import PROMPT
+from common.protocol.masks import masks_of, size_of
 from common.protocol.records import Records, bare
 from router.fleet.request import Request
 from router.text.output_text import OutputText
@@ -40,11 +41,13 @@ class Span(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.records.nbytes + sum(4 * len(text) + 4 for text in self.texts or ())
+        mask_ids = sum(map(size_of, masks_of(self.records)))
+        return self.records.nbytes + 4 * mask_ids + sum(4 * len(text) + 4 for text in self.texts or ())
 
     def pieces(self, most_bytes: int) -> Iterator["Span"]:
         longest_text = max(map(len, self.texts)) if self.texts else 0
-        rows = max(1, most_bytes // (self.records.itemsize + 4 * longest_text + 4))
+        widest_mask = max(map(size_of, masks)) if (masks := masks_of(self.records)) else 0
+        rows = max(1, most_bytes // (self.records.itemsize + 4 * (longest_text + widest_mask) + 4))
         if len(self.records) <= rows:
             yield self
             return

@@ -13,6 +13,8 @@ GROWTH = 16
 RESERVED_TOKENS = 1024
 _PROMPT_BYTES, _CHOICE_BYTES = 4 << 10, 2 << 10
 _TOKEN_TEXT_BYTES = 80
+# A sampling mask's object. Its contents are charged as they come.
+_MASK_BYTES = 48
 # A reply is rendered and sent in pieces.
 _PIECE_BYTES = 4 << 20
 
@@ -38,4 +40,4 @@ def output_token_bytes(prepared: Prepared) -> int:
 
 def _record_bytes(columns: Columns) -> int:
     """An assembler grows by doubling, and what was read from its earlier arrays keeps them."""
-    return 3 * (columns.dtype.itemsize + 1)
+    return 3 * (columns.dtype.itemsize + 1) + _MASK_BYTES * columns.mask

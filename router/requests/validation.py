@@ -20,6 +20,7 @@ from router.text.windows import TooLongError
 from splitfill import options
 from splitfill.errors import ContextLengthError, InvalidRequestError
 from splitfill.options import ScoreOptions, TokenIds
+from splitfill.settings import LogprobsMode
 
 MAX_BODY_BYTES = 64 << 20
 MAX_PROMPTS = 4096
@@ -32,6 +33,8 @@ MAX_TOP_K = 1024
 MAX_NAMED_IDS = 4096
 # Positions × (1 + top_k + named ids), over all of a request's prompts and choices.
 MAX_SCORES = 1 << 25
+# In all of a request's sampling masks. It can only be checked as they come.
+MAX_MASK_IDS = 1 << 26
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
@@ -77,6 +80,10 @@ class ServedModel:
     chat_template: ChatTemplate | None = None
     # Whether it makes blocks of tokens by denoising, on a schedule of its own.
     denoises: bool = False
+    # The flags of these names, for OpenAI's and vLLM's routes.
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    temper_prompt_logprobs: bool = False
+    return_sampling_mask: bool = False
 
 
 class Prepared(NamedTuple):
@@ -147,9 +154,15 @@ class _JobMaker:
         if query.prompt_scores:
             if query.prompt_scores.mode == "sampled":
                 raise InvalidRequestError("Prompt tokens were not sampled. Ask for raw or tempered prompt scores.")
+            if query.prompt_scores.sampling_mask:
+                raise InvalidRequestError("Prompt tokens were not sampled. Ask for the sampling_mask of the output.")
             within(f"{name} has {length} tokens, and the start of its scores", query.prompt_scores.start, 0, length)
             of_prompt = self._scoring(query.prompt_scores, range(length), 1, sampling)
         if query.output_scores:
+            if query.output_scores.sampling_mask and not truncates(sampling, self._model):
+                raise InvalidRequestError(
+                    "Nothing is truncated, so a sampling_mask would be the whole vocabulary. Set top_k, top_p or min_p."
+                )
             of_output = self._scoring(query.output_scores, range(length, length + max_tokens), n, sampling)
         job = Job(
             lease=lease,
@@ -200,8 +213,14 @@ class _JobMaker:
         build = partial(_named_ids, rows if len(rows) else [asked.named_ids], scores_with, self._model)
         named = self._once(rows if len(rows) else asked.named_ids, build)
         self._scores = scores_with(named.shape[1])
-        columns = Columns(True, asked.rank, asked.entropy, asked.top_k, named.shape[1])
+        columns = Columns(True, asked.rank, asked.entropy, asked.top_k, named.shape[1], asked.sampling_mask)
         return Scoring(columns, start, temperature, asked.mode == "sampled", named, start)
+
+
+def truncates(sampling: Any, model: ServedModel) -> bool:
+    """Whether a token is drawn from fewer ids than all. `sampling` has a value for each of these settings."""
+    greedy = sampling.temperature < _COLDEST
+    return greedy or 0 < sampling.top_k < model.vocab_size or sampling.top_p < 1 or sampling.min_p > 0
 
 
 def within(name: str, value: float, low: float, high: float) -> None:
@@ -333,6 +352,8 @@ def _check_denoising(query: Query, model: ServedModel) -> None:
         raise InvalidRequestError(f"logit_bias {why}. Leave it out.")
     if query.output_scores and query.output_scores.mode == "sampled":
         raise InvalidRequestError(f"A score as sampled {why}. Ask for raw or tempered scores.")
+    if query.output_scores and query.output_scores.sampling_mask:
+        raise InvalidRequestError(f"A sampling mask {why}. Leave it out.")
 
 
 def _sampling(asked: options.Sampling, model: ServedModel) -> Sampling:

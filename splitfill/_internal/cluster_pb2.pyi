@@ -53,11 +53,13 @@ class Columns(_message.Message):
     ENTROPY_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     NAMED_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
     logprob: _builtins.bool
     rank: _builtins.bool
     entropy: _builtins.bool
     top_k: _builtins.int
     named: _builtins.int
+    mask: _builtins.bool
     def __init__(
         self,
         *,
@@ -66,10 +68,11 @@ class Columns(_message.Message):
         entropy: _builtins.bool = ...,
         top_k: _builtins.int = ...,
         named: _builtins.int = ...,
+        mask: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropy", b"entropy", "logprob", b"logprob", "named", b"named", "rank", b"rank", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropy", b"entropy", "logprob", b"logprob", "mask", b"mask", "named", b"named", "rank", b"rank", "top_k", b"top_k"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -310,6 +313,7 @@ class Fragment(_message.Message):
     POSITIONS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     """-1 is the prompt."""
     records: _builtins.bytes
@@ -320,6 +324,10 @@ class Fragment(_message.Message):
     def positions(self) -> Global___Positions: ...
     @_builtins.property
     def columns(self) -> Global___Columns: ...
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With Columns.mask: one a position, in the form of common/protocol/masks.py."""
+
     def __init__(
         self,
         *,
@@ -328,10 +336,11 @@ class Fragment(_message.Message):
         positions: Global___Positions | None = ...,
         columns: Global___Columns | None = ...,
         records: _builtins.bytes = ...,
+        masks: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "lease", b"lease", "positions", b"positions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "columns", b"columns", "lease", b"lease", "positions", b"positions", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "columns", b"columns", "lease", b"lease", "masks", b"masks", "positions", b"positions", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -138,6 +138,7 @@ class ScoreOptions(_message.Message):
     NAMED_IDS_BY_POSITION_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    SAMPLING_MASK_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The first position to score. Output scores never start before the prompt's end."""
     top_k: _builtins.int
@@ -146,6 +147,10 @@ class ScoreOptions(_message.Message):
     mode: Global___ScoreMode.ValueType
     temperature: _builtins.float
     """For SCORE_MODE_TEMPERED. Default: the sampling temperature, or 1 if that is 0."""
+    sampling_mask: _builtins.bool
+    """The ids that each token was drawn from. For outputs only, and with top_k, top_p, min_p or a
+    temperature of 0.
+    """
     @_builtins.property
     def named_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids to score at every position."""
@@ -165,10 +170,11 @@ class ScoreOptions(_message.Message):
         named_ids_by_position: _abc.Iterable[Global___TokenIds] | None = ...,
         mode: Global___ScoreMode.ValueType = ...,
         temperature: _builtins.float | None = ...,
+        sampling_mask: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "entropy", b"entropy", "mode", b"mode", "named_ids", b"named_ids", "named_ids_by_position", b"named_ids_by_position", "rank", b"rank", "start", b"start", "temperature", b"temperature", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "entropy", b"entropy", "mode", b"mode", "named_ids", b"named_ids", "named_ids_by_position", b"named_ids_by_position", "rank", b"rank", "sampling_mask", b"sampling_mask", "start", b"start", "temperature", b"temperature", "top_k", b"top_k"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
@@ -405,6 +411,8 @@ class Span(_message.Message):
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     NAMED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MASK_IDS_FIELD_NUMBER: _builtins.int
+    MASK_SIZES_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -430,6 +438,12 @@ class Span(_message.Message):
     def named_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """As wide as the longest list of named ids. Shorter lists are padded with minus infinity."""
 
+    @_builtins.property
+    def mask_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each token's sampling mask in rising order, end to end, and the number of ids in each."""
+
+    @_builtins.property
+    def mask_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -442,10 +456,12 @@ class Span(_message.Message):
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         named_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        mask_ids: _abc.Iterable[_builtins.int] | None = ...,
+        mask_sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropies", b"entropies", "logprobs", b"logprobs", "named_logprobs", b"named_logprobs", "ranks", b"ranks", "start", b"start", "texts", b"texts", "token_ids", b"token_ids", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropies", b"entropies", "logprobs", b"logprobs", "mask_ids", b"mask_ids", "mask_sizes", b"mask_sizes", "named_logprobs", b"named_logprobs", "ranks", b"ranks", "start", b"start", "texts", b"texts", "token_ids", b"token_ids", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

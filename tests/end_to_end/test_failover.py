@@ -5,13 +5,25 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from splitfill import Sampling, UnavailableError
+from splitfill import Sampling, ScoreOptions, UnavailableError
 from tests.support.clusters import processes, wait_until
 from tests.support.streams import SeededRequest, assert_same, joined
+
+
+class MaskedRequest(SeededRequest):
+    """Its sampling masks stand in for its text, so they are compared too."""
+
+    def stream(self, client):
+        sampling, scores = replace(self.sampling, top_p=0.8), ScoreOptions(top_k=2, sampling_mask=True)
+        for update in client.stream(self.prompt, sampling, output_scores=scores):
+            texts = ["".join(str(ids.tolist()) for ids in each.scores.sampling_masks) for each in update.choices]
+            choices = [replace(each, text=text) for each, text in zip(update.choices, texts, strict=True)]
+            yield replace(update, choices=choices)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +36,7 @@ def fragile(tiny):
 @pytest.fixture(scope="module")
 def requests(fragile):
     """Each with its results when it runs alone. The first ends on a stop string of several tokens."""
-    batch = [SeededRequest(seed, max_tokens=200) for seed in range(0, 70, 7)]
+    batch = [SeededRequest(seed, max_tokens=200) for seed in range(0, 63, 7)] + [MaskedRequest(63, max_tokens=200)]
     text = batch[0].run(fragile.client)[0][2]
     batch[0] = SeededRequest(0, max_tokens=200, stop=text[-40:-30])
     alone = [request.run(fragile.client) for request in batch]

@@ -12,8 +12,9 @@ from common.engine.backends.backend import Backend
 from common.engine.backends.reference.gemm import FusedHead, Matrix
 from common.engine.batch import flatten
 from common.engine.sampling.readout import Readout
-from common.engine.sampling.sampler import sample
+from common.engine.sampling.sampler import sample, survivors
 from common.engine.sampling.scores import own_score, score, scratch_bytes, temper
+from common.protocol.masks import from_bitmap, with_masks
 from common.protocol.messages import Event, Fragment, not_finite
 from common.protocol.records import Columns, narrow
 
@@ -26,6 +27,8 @@ class _Block(NamedTuple):
     readouts: list[Readout]
     columns: Columns
     words: Callable[[], NDArray[Any]]
+    # Each row's sampling mask, if any row wants one.
+    bitmaps: Callable[[], NDArray[Any]] | None = None
 
 
 class HeadOutput:
@@ -37,7 +40,8 @@ class HeadOutput:
         self.drawn: list[Tensor] = []
 
     def collect(self) -> Iterator[tuple[Readout, Fragment | Event]]:
-        for readouts, columns, words in self.blocks:
+        for readouts, columns, words, read_bitmaps in self.blocks:
+            bitmaps = read_bitmaps() if read_bitmaps else ()
             records = words().view(columns.dtype)[:, 0]
             faulty = records["token_ids"] < 0
             any_faulty, row = faulty.any(), 0
@@ -47,7 +51,9 @@ class HeadOutput:
                 if any_faulty and faulty[rows].any():
                     yield readout, not_finite(lease, readout.positions[int(faulty[rows].argmax())])
                 else:
-                    own = records[rows] if wanted == columns else narrow(records[rows], columns, wanted)
+                    own = records[rows] if wanted == columns else narrow(records[rows], columns, wanted.without_mask)
+                    if wanted.mask:
+                        own = with_masks(own, wanted, list(map(from_bitmap, bitmaps[rows])))
                     yield readout, Fragment(lease, readout.choice, readout.positions, wanted, own)
 
 
@@ -125,21 +131,23 @@ class Head:
         return max(1, self.scratch_bytes // row_bytes)
 
     def _reduce(self, logits: Tensor, block: list[Readout], last_tokens: Tensor | None, output: HeadOutput) -> None:
-        device, columns = self._device, _union(block)
+        device, wanted, bitmaps = self._device, _union(block), None
+        columns = wanted.without_mask
         if last_tokens is None:
             targets = device.to_device(_known_tokens(block))
         else:
             targets, shaped = sample(self._backend, logits, block, last_tokens)
             output.drawn.append(targets)
+            if wanted.mask:
+                bitmaps = device.to_host(survivors(shaped))
             if any(as_sampled := [readout.scoring.as_sampled for readout in block]):
                 logits = torch.where(device.to_device(np.array(as_sampled))[:, None], shaped, logits)
         if any(readout.scoring.temperature != 1 for readout in block):
             temperatures = [np.full(len(each.rows), each.scoring.temperature, np.float32) for each in block]
             temper(logits, device.to_device(np.concatenate(temperatures))[:, None])
         named = device.to_device(_named_ids(block, columns.named)) if columns.named else None
-        output.blocks.append(
-            _Block(block, columns, device.to_host(score(self._backend.ops.logits, logits, targets, columns, named)))
-        )
+        words = score(self._backend.ops.logits, logits, targets, columns, named)
+        output.blocks.append(_Block(block, columns, device.to_host(words), bitmaps))
 
 
 def _pack(readouts: Sequence[Readout], most: int) -> Iterator[list[Readout]]:

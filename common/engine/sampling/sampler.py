@@ -39,6 +39,16 @@ def sample(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_toke
     return backend.ops.logits.best_ids(perturbed), shaped
 
 
+def survivors(shaped: Tensor) -> Tensor:
+    """A bit for each id that a row could have drawn, lowest first: uint8 [rows, vocabulary / 8].
+
+    A list of those ids would have a length that the host must wait for.
+    """
+    kept = torch.nn.functional.pad((shaped > -math.inf).view(torch.uint8), (0, -shaped.shape[1] % 8))
+    shifts = torch.arange(8, dtype=torch.uint8, device=shaped.device)
+    return (kept.view(len(shaped), -1, 8) << shifts).sum(2, dtype=torch.uint8)
+
+
 def _noise_key(draw: Readout) -> bytes:
     address = struct.pack("<3q", draw.job.sampling.seed, draw.choice, draw.positions.start)
     return hashlib.blake2b(address, digest_size=8).digest()
@@ -108,8 +118,8 @@ def _truncate(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> Ten
         setting = draw.job.sampling
         if setting.temperature > 0:
             limits.append((setting.top_k or vocab_size, setting.top_p, setting.min_p))
-        else:  # greedy needs no truncation, unless scores as sampled must show a probability of 1
-            limits.append((1 if draw.scoring.as_sampled else vocab_size, 1.0, 0.0))
+        else:  # greedy needs no truncation, unless scores as sampled or a mask must show it
+            limits.append((1 if draw.scoring.as_sampled or draw.scoring.columns.mask else vocab_size, 1.0, 0.0))
     if all(limit == (vocab_size, 1.0, 0.0) for limit in limits):
         return logits
     top_k, top_p, min_p = backend.device.to_device(np.array(limits, np.float32)).T[:, :, None]

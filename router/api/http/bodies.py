@@ -24,13 +24,13 @@ _IRRELEVANT = {
     *("conversation_id", "custom_labels", "external_trace_header", "received_time", "kv_hints"),
     # Of features that are refused.
     *("truncation_side", "return_mm_kwargs", "mm_payload", "use_audio_in_video", "ebnf_full_assistant"),
-    *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64"),
+    *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64", "routed_experts_prompt_start"),
 }
 # these when they are false, zero or empty,
 _OFF = {
     *("suffix", "echo", "tools", "use_beam_search", "priority", "bad_words", "extra_args", "vllm_xargs"),
     *("watermarking", "return_weight_versions", "return_token_offsets", "return_prompt_text", "custom_params"),
-    *("routed_experts_prompt_start", "routed_experts_start_len", "return_routed_experts", "return_hidden_states"),
+    *("routed_experts_start_len", "return_routed_experts", "return_hidden_states"),
     *("return_sampling_mask", "return_pooled_hidden_states", "return_entropy", "return_bytes", "image_data"),
     *("background", "require_reasoning", "include_obfuscation", "early_stopping", "functions", "documents"),
     *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "ec_transfer_params", "structured_outputs"),

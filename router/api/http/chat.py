@@ -88,6 +88,8 @@ class ChatRequest(Conversation, CallFields, SamplingFields):
     top_logprobs: Int64 = 0
     add_special_tokens: bool = False  # the template writes them
     return_tokens_as_token_ids: bool = False
+    tools: Many[Each[dict[str, Any]]] = Field(default=[])
+    tool_choice: Literal["none", "auto"] = "auto"
 
 
 class Chat(OpenAiStyle[ChatRequest]):
@@ -95,6 +97,12 @@ class Chat(OpenAiStyle[ChatRequest]):
         super().__init__(body, model, body)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs. Set it to true.")
+        if body.tools:
+            if body.tool_choice != "none":
+                raise InvalidRequestError(
+                    "Tool calls are not parsed. Set tool_choice to 'none', and tools only go to the chat template."
+                )
+            body.chat_template_kwargs["tools"] = body.tools
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         scores = body.prompt_scores(), body.output_scores(body.top_logprobs if body.logprobs else None)

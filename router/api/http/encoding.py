@@ -1,6 +1,7 @@
 """JSON that is rendered while it is sent, so that a long reply never exists whole and holds up nobody."""
 
 import asyncio
+import base64
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,16 @@ class Text:
     """A JSON string that comes in pieces. It can be encoded once."""
 
     pieces: Iterable[str]
+
+
+def in_base64(pieces: Iterable[bytes]) -> Iterator[str]:
+    rest = b""
+    for piece in pieces:
+        rest += piece
+        whole = len(rest) - len(rest) % 3
+        yield base64.b64encode(rest[:whole]).decode()
+        rest = rest[whole:]
+    yield base64.b64encode(rest).decode()
 
 
 def encode(value: object, inside: slice = slice(None)) -> Iterator[bytes]:

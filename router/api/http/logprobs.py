@@ -87,15 +87,16 @@ class Logprobs:
         return entries
 
     def with_ranks(self, span: Span) -> list[dict[str, Any]]:
-        """vLLM's token API."""
+        """vLLM's token API. Before 0.32 it gave `token` in place of `token_id`, and prime-rl still reads that."""
         ids, values = self.alternatives(span)
         ranks = [None] * len(self._named) or range(1, self._top_k + 1)
         others = [
             [{"token_id": i, "logprob": logprob, "rank": rank} for i, logprob, rank in zip(*row, ranks, strict=True)]
             for row in zip(ids.tolist(), finite(values), strict=True)
         ]
-        columns = span.records["token_ids"].tolist(), self.own(span), span.records["ranks"].tolist(), others
-        names = "token_id", "logprob", "rank", "top_logprobs"
+        own = span.records["token_ids"]
+        columns = own.tolist(), self.labels(own), self.own(span), span.records["ranks"].tolist(), others
+        names = "token_id", "token", "logprob", "rank", "top_logprobs"
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def alternatives(self, span: Span) -> tuple[NDArray[np.int32], NDArray[np.float32]]:

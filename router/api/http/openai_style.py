@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from router.requests.query import Prompt, Query
 from router.requests.validation import MAX_PROMPTS, PENALTIES, ServedModel, distinct_ids, within
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions, TokenIds
+from splitfill.settings import LogprobsMode
 
 
 class SamplingFields(Body):
@@ -38,7 +39,8 @@ class SamplingFields(Body):
     stop: str | Many[str] = Field(default=[], description="a string or a list of strings")
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    logprobs_mode: LogprobsMode | None = None
+    temper_prompt_logprobs: bool | None = None
     logprob_token_ids: Ids = Field(default=[])
     prompt_logprobs: Int64 | None = None
     prompt_logprob_start: Int64 | None = None
@@ -58,8 +60,9 @@ class SamplingFields(Body):
             return None
         within("The number of alternatives (logprobs, prompt_logprobs)", min(top_ks), 0, float("inf"))
         within("prompt_logprob_start", start := self.prompt_logprob_start or 0, 0, 2**31)
+        mode: Any = "tempered" if self.temper_prompt_logprobs else "raw"
         # vLLM counts the row that predicts a token, which is one before the token.
-        return ScoreOptions(start=start + 1, top_k=max(top_ks), rank=self.prompt_logprobs is not None)
+        return ScoreOptions(start=start + 1, top_k=max(top_ks), rank=self.prompt_logprobs is not None, mode=mode)
 
     def output_scores(self, top_k: int | None) -> ScoreOptions | None:
         if top_k is None:
@@ -92,6 +95,9 @@ class OpenAiStyle(Dialect[Schema]):
         super().__init__(body, model)
         check_model(body.model, model)
         self.fields = fields
+        fields.logprobs_mode = fields.logprobs_mode or model.logprobs_mode
+        if fields.temper_prompt_logprobs is None:
+            fields.temper_prompt_logprobs = model.temper_prompt_logprobs
         self._introduced: set[int] = set()
 
     def translate(

@@ -1,6 +1,6 @@
 """A call's parts, sorted by prompt and choice. A streamed event renders the new ones, a plain reply all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from common.protocol.jobs import PROMPT
+from common.protocol.masks import masks_of
+from common.protocol.records import Records
 from router.api.http.encoding import Array
 from router.requests.calls import Part
 from router.requests.reading import Span
@@ -15,6 +17,12 @@ from splitfill.results import Usage
 
 # The size of a span that renders in about two milliseconds.
 SPAN_BYTES = 16 << 10
+
+
+def _joined(first: Records, second: Records) -> Records:
+    if first.dtype.hasobject:
+        return np.concatenate([first, second])
+    return np.frombuffer(first.tobytes() + second.tobytes(), first.dtype)  # several times faster
 
 
 class Spans(list[Span]):
@@ -26,7 +34,7 @@ class Spans(list[Span]):
         if last is None or last.scored != span.scored or last.records.nbytes + span.records.nbytes > SPAN_BYTES // 4:
             self.append(span)
         else:
-            records = np.frombuffer(last.records.tobytes() + span.records.tobytes(), span.records.dtype)
+            records = _joined(last.records, span.records)
             texts = None if span.texts is None else (last.texts or []) + span.texts
             self[-1] = span._replace(start=last.start, records=records, texts=texts)
 
@@ -39,6 +47,10 @@ class Spans(list[Span]):
     @property
     def token_ids(self) -> Array:
         return self.rows(lambda span: span.records["token_ids"].tolist())
+
+    @property
+    def masks(self) -> Iterator[bytes]:
+        return chain.from_iterable(masks_of(span.records) for span in self)
 
     @property
     def text(self) -> str:

@@ -17,6 +17,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from router.api import open_files
+from router.api.http import server_info
 from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
 from router.api.http.completions import CompletionRequest, Completions
@@ -74,6 +75,7 @@ def build_app(calls: Calls, settings: Settings) -> FastAPI:
         described = {"requestBody": {"required": True, "content": content}}
         app.post(path, summary=summary, openapi_extra=described)(_endpoint(calls, schema, translate, settings))
     app.openapi = partial(_with_schemas, app.openapi)  # type: ignore[method-assign]
+    server_info.add_routes(app, calls, settings)
 
     @app.get(FLUSH_BY_GET)
     @app.post("/flush_cache")  # SGLang's name

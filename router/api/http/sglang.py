@@ -11,17 +11,22 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from common.protocol.jobs import PROMPT
+from common.protocol.masks import ids_of, size_of
 from router.api.http.bodies import Biases, Body, Ids, Int64, Many, PerPrompt
 from router.api.http.dialect import Dialect
-from router.api.http.encoding import Array
+from router.api.http.encoding import Array, Text, in_base64
 from router.api.http.logprobs import finite
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
 from router.requests.query import Prompt, Query
 from router.requests.reading import Span
-from router.requests.validation import MAX_PROMPTS, ServedModel, within
+from router.requests.validation import MAX_PROMPTS, ServedModel, truncates, within
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions, TokenIds
+
+
+class SglangCustomParams(Body):
+    return_top_p_token_ids: bool = False  # slime's name for sampling masks
 
 
 class SglangSamplingParams(Body):
@@ -43,6 +48,7 @@ class SglangSamplingParams(Body):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    custom_params: SglangCustomParams | None = None
 
     def sampling(self) -> Sampling:
         alike = {name: getattr(self, name) for name in Sampling.__annotations__}
@@ -127,6 +133,9 @@ class Sglang(Dialect[SglangRequest]):
                 prompt_scores = replace(scores, start=start + 1, named_ids_by_position=rows)
             elif start >= 0:
                 prompt_scores = replace(scores, start=start)
+        if params.custom_params and params.custom_params.return_top_p_token_ids and truncates(params, self.model):
+            # slime normalises its own scores over the masks, and compares them with these.
+            output_scores = replace(output_scores or ScoreOptions(), mode="sampled", sampling_mask=True)
         return Query(
             [Prompt(self._prompts[index], True)],
             self._sampling or params.sampling(),
@@ -156,6 +165,10 @@ class Sglang(Dialect[SglangRequest]):
         }
         if self._option("return_logprob", results.index):
             meta_info |= self._logprobs(results, output)
+        if (scores := self.queries[results.index].output_scores) and scores.sampling_mask:
+            offsets = np.cumsum([0, *map(size_of, output.masks)], dtype=np.int32)
+            meta_info["top_p_token_ids"] = Text(in_base64(ids_of(mask).tobytes() for mask in output.masks))
+            meta_info["top_p_token_offsets"] = Text(in_base64([offsets.tobytes()]))
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta_info}
 
     def _logprobs(self, results: Results, output: Spans) -> Iterator[tuple[str, Array]]:

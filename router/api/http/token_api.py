@@ -1,6 +1,5 @@
 """vLLM's POST /inference/v1/generate: token ids in and out."""
 
-import base64
 import io
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,14 +9,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from common.protocol.masks import ids_of
 from router.api.http.bodies import Ids, Int64, Many
-from router.api.http.encoding import Text
+from router.api.http.encoding import Array, Text, in_base64
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
 from router.requests.query import Lazy
-from router.requests.validation import MAX_NAMED_IDS, ServedModel, within
+from router.requests.validation import MAX_NAMED_IDS, ServedModel, truncates, within
 from splitfill.errors import InvalidRequestError
+from splitfill.options import ScoreOptions
 
 _PADDING = -1
 
@@ -35,6 +36,7 @@ class TokenSamplingParams(SamplingFields):
     logprobs: Int64 | None = None
     prompt_logprob_token_ids: Many[Ids] | None = None
     detokenize: bool = True  # there is no text either way
+    return_token_ids: bool = True  # and there are ids; prime-rl sends it here
 
 
 class TokenRequest(CallFields):
@@ -54,6 +56,9 @@ class TokenApi(OpenAiStyle[TokenRequest]):
         output_scores = asked.output_scores(0 if asked.logprob_token_ids else asked.logprobs)
         self._shapes = output_scores and Logprobs(None, asked.logprobs, asked.logprob_token_ids)
         output_scores = output_scores and replace(output_scores, rank=True)
+        self._masks = model.return_sampling_mask and truncates(asked, model)
+        if self._masks:
+            output_scores = replace(output_scores or ScoreOptions(), sampling_mask=True)
         self.translate([body.token_ids], prompt_scores, output_scores, return_text=False)
 
     def head(self) -> dict[str, Any]:
@@ -61,12 +66,15 @@ class TokenApi(OpenAiStyle[TokenRequest]):
 
     def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
         logprobs = self._shapes and {"content": output.rows(self._shapes.with_ranks)}
-        return {"token_ids": output.token_ids, "logprobs": logprobs}
+        choice: dict[str, Any] = {"token_ids": output.token_ids, "logprobs": logprobs}
+        if self.model.return_sampling_mask:
+            choice["sampling_mask"] = Array([ids_of(mask).tolist()] for mask in output.masks) if self._masks else None
+        return choice
 
     def beside_choices(self, results: Results) -> dict[str, Any]:
         beside = super().beside_choices(results)
         if self._rows is not None:
-            beside["prompt_token_id_logprobs"] = Text(_in_base64(_named_scores(results.prompt, self._rows)))
+            beside["prompt_token_id_logprobs"] = Text(in_base64(_named_scores(results.prompt, self._rows)))
         return beside if self.streams else {"prompt_logprobs": None} | beside
 
     def _check_rows(self, rows: list[list[int]], positions: int) -> None:
@@ -95,13 +103,3 @@ def _named_scores(prompt: Spans, rows: list[list[int]]) -> Iterator[bytes]:
             scores = scores.copy()
             scores[np.flatnonzero(np.equal(row, _PADDING))] = -np.inf
         yield scores.tobytes()
-
-
-def _in_base64(pieces: Iterator[bytes]) -> Iterator[str]:
-    rest = b""
-    for piece in pieces:
-        rest += piece
-        whole = len(rest) - len(rest) % 3
-        yield base64.b64encode(rest[:whole]).decode()
-        rest = rest[whole:]
-    yield base64.b64encode(rest).decode()

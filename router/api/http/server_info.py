@@ -1,0 +1,65 @@
+"""What trainers read before and between rollouts, in SGLang's and vLLM's forms. Nothing here changes the server."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+
+from router.api.http.transport import json_response
+from router.requests.calls import Calls
+from splitfill.settings import Settings
+
+# The vLLM whose replies ours follow. TRL asks for sampling masks only if /version says 0.28 or more.
+_VLLM_VERSION = "0.32.0"
+# A broadcast of weights reaches a cluster through one process, however many ranks it has.
+_RECEIVERS = 1
+
+
+def add_routes(app: FastAPI, calls: Calls, settings: Settings) -> None:
+    @app.get("/get_server_info")  # SGLang's older name
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        return json_response(_server_info(calls, settings))
+
+    @app.get("/get_world_size")
+    async def world_size() -> Response:
+        return json_response({"world_size": _RECEIVERS})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": _VLLM_VERSION, "splitfill_version": app.version})
+
+    @app.get("/v1/loads")
+    async def loads() -> Response:
+        """The prompts that this router holds, running or not. slime aborts until there are none."""
+        return json_response({"loads": [{"dp_rank": 0, "num_reqs": calls.dispatcher.open_requests}]})
+
+
+def _server_info(calls: Calls, settings: Settings) -> dict[str, Any]:
+    """Names each setting that it shows, since others are secret."""
+    model = calls.model
+    dtypes = {peer.identity.fingerprint["dtype"] for peer in calls.dispatcher.fleet.peers if peer.usable}
+    dtype = dtypes.pop().removeprefix("torch.") if len(dtypes) == 1 else None
+    return {
+        "model_path": settings.model,
+        "served_model_name": model.name,
+        "context_length": model.max_model_len,
+        "dtype": dtype,
+        **dict.fromkeys(("tp_size", "pp_size", "dp_size", "num_gpus"), _RECEIVERS),
+        "disaggregation_mode": "null",  # SGLang's word for a server that takes whole requests
+        "enable_memory_saver": False,
+        "enable_return_routed_experts": False,
+        "vllm_config": {
+            "model_config": {
+                "model": settings.model,
+                "served_model_name": model.name,
+                "max_model_len": model.max_model_len,
+                "dtype": dtype and f"torch.{dtype}",
+                "logprobs_mode": model.logprobs_mode,
+                "return_sampling_mask": model.return_sampling_mask,
+                "enable_sleep_mode": False,
+            },
+            "parallel_config": {"data_parallel_size": _RECEIVERS, "world_size": _RECEIVERS},
+            "lora_config": None,
+            "weight_transfer_config": None,  # vLLM's own NCCL transfer
+        },
+    }
