@@ -45,8 +45,8 @@ class Report(TrainerCallback):
     def on_log(self, args, state, control, model, logs, **_):
         if "reward" not in logs:
             return
-        difference = 0.0
-        for served, tokens in zip(self.client.score_batch(self.sequences, ScoreOptions(start=1)), self.sequences):
+        difference, scores = 0.0, self.client.score_batch(self.sequences, ScoreOptions(start=1))
+        for served, tokens in zip(scores, self.sequences, strict=True):
             own = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(len(served)), tokens[1:]]
             difference = np.max([difference, *np.abs(served.logprobs - own.numpy())])
         print(f"step {state.global_step:3}  reward {logs['reward']:.3f}  largest difference {difference:.1e}")

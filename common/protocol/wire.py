@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
+from common.protocol.ledger import Abort, Entry
 from common.protocol.masks import masks_of, with_masks, without_masks
 from common.protocol.messages import (
     Action,
@@ -146,6 +147,7 @@ def write_fragment(fragment: Fragment) -> pb.Fragment:
         columns=pb.Columns(**columns._asdict()),
         records=(without_masks(records, columns) if columns.mask else records).tobytes(),
         masks=masks_of(records) if columns.mask else None,
+        version=fragment.version,
     )
 
 
@@ -156,7 +158,7 @@ def read_fragment(message: pb.Fragment) -> Fragment:
         if len(message.masks) != len(positions):
             raise ProtocolError(f"A fragment has {len(message.masks)} sampling masks for {len(positions)} positions.")
         records = with_masks(records, columns, list(message.masks))
-    return Fragment(read_lease(message.lease), message.choice, positions, columns, records)
+    return Fragment(read_lease(message.lease), message.choice, positions, columns, records, message.version)
 
 
 def write_frame(frame: KvFrame) -> pb.KvFrame:
@@ -211,6 +213,22 @@ def read_control(message: pb.Control) -> Control:
         return Control(message.issuer, message.number, Action(message.action))
     except ValueError as error:
         raise ProtocolError(str(error)) from None
+
+
+def write_entry(entry: Entry) -> pb.Entry:
+    return pb.Entry(**entry._asdict())
+
+
+def read_entry(message: pb.Entry) -> Entry:
+    return Entry(*(getattr(message, name) for name in Entry._fields))
+
+
+def write_abort(abort: Abort) -> pb.Abort:
+    return pb.Abort(**abort._asdict())
+
+
+def read_abort(message: pb.Abort) -> Abort:
+    return Abort(message.nonce, tuple(message.request_ids))
 
 
 def write_identity(identity: Identity) -> pb.Identity:

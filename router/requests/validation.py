@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from router.text.output_text import OutputText
 from router.text.vocabulary import Vocabulary, cut
 from router.text.windows import TooLongError
 from splitfill import options
-from splitfill.errors import ContextLengthError, InvalidRequestError
+from splitfill.errors import ContextLengthError, InvalidRequestError, NotFoundError
 from splitfill.options import ScoreOptions, TokenIds
 from splitfill.settings import LogprobsMode
 
@@ -38,6 +38,7 @@ MAX_MASK_IDS = 1 << 26
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
+_LISTED_NAMES = 8
 # Below this, dividing by a temperature could overflow; sampling takes it as 0.
 _COLDEST = 1e-6
 _UNSCORED = Scoring()
@@ -84,6 +85,19 @@ class ServedModel:
     logprobs_mode: LogprobsMode = "raw_logprobs"
     temper_prompt_logprobs: bool = False
     return_sampling_mask: bool = False
+    # The names of the LoRA adapters that are loaded now. Any thread may ask.
+    adapters: Callable[[], Collection[str]] = tuple
+
+    def adapter(self, asked: str | None) -> str:
+        """The adapter that a request's `model` names. Empty for the model itself."""
+        if asked and asked in self.adapters():
+            return asked
+        if asked and asked != self.name:
+            names = [self.name, *sorted(self.adapters())]
+            listed = " or ".join(repr(name[:200]) for name in names[:_LISTED_NAMES])
+            others = ", or another that /v1/models lists" if len(names) > _LISTED_NAMES else ""
+            raise NotFoundError(f"The model {asked[:200]!r} is not served here. Ask for {listed}{others}.")
+        return ""
 
 
 class Prepared(NamedTuple):
@@ -174,6 +188,7 @@ class _JobMaker:
             output_scoring=of_output,
             arrival_s=self._arrival_s,
             cache_salt=query.cache_salt,
+            adapter=query.adapter,
         )
         return job, cuts
 

@@ -1,5 +1,6 @@
 """SGLang's POST /generate."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -65,6 +66,7 @@ class SglangRequest(Body):
     sampling_params: SglangSamplingParams | PerPrompt[SglangSamplingParams] = SglangSamplingParams()
     rid: str | Many[str] | None = None
     cache_salt: str | Many[str] = ""
+    lora_path: str | PerPrompt[str | None] = Field(default="", description="an adapter's name, or one for each prompt")
     return_logprob: bool | PerPrompt[bool] = False
     logprob_start_len: Int64 | PerPrompt[Int64] = -1
     top_logprobs_num: Int64 | PerPrompt[Int64] = 0
@@ -113,6 +115,13 @@ class Sglang(Dialect[SglangRequest]):
                 place = {"index": self._firsts[index] + choice} if self._listed else {}
                 yield self._reply(results, choice) | place
 
+    def prompt_named(self, request_id: str) -> int | None:
+        if isinstance(self.body.rid, list):
+            return self.body.rid.index(request_id) if request_id in self.body.rid else None
+        place = request_id.removeprefix(f"{self.call.id}_")
+        is_place = place != request_id and place.isascii() and place.isdigit() and len(place) < 10
+        return bisect_right(self._firsts, int(place)) - 1 if is_place else None
+
     def _option(self, name: str, index: int) -> Any:
         value = getattr(self.body, name)
         if not isinstance(value, list) or (name == "token_ids_logprob" and (not value or isinstance(value[0], int))):
@@ -145,6 +154,7 @@ class Sglang(Dialect[SglangRequest]):
             cache_salt=option("cache_salt"),
             fills_context=True,
             spares_prompt=True,
+            adapter=self.model.adapter(option("lora_path") if self.body.lora_path else None),
         )
 
     def _reply(self, results: Results, choice: int) -> dict[str, Any]:
@@ -152,7 +162,8 @@ class Sglang(Dialect[SglangRequest]):
         length, finish_reason = output[-1].stop - output[0].start, None
         if output.finish_reason:
             detail = {"length": length} if output.finish_reason == "length" else {"matched": output[-1].stopped_by}
-            finish_reason = {"type": output.finish_reason, **detail}
+            finish_reason = {"type": output.finish_reason, **({} if output.finish_reason == "abort" else detail)}
+        versions = output.weight_versions(output[0].start)
         own_id = self.body.rid[results.index] if isinstance(self.body.rid, list) else None
         meta_info: dict[str, Any] = {
             "id": own_id or (f"{self.call.id}_{place}" if self._listed else self.call.id),
@@ -161,7 +172,8 @@ class Sglang(Dialect[SglangRequest]):
             "completion_tokens": length,
             "cached_tokens": usage.cached_tokens if usage else 0,
             "num_retractions": usage.retractions if usage else 0,
-            "weight_version": usage and usage.weight_version,
+            "weight_version": versions[-1]["version"] if versions else usage and usage.weight_version,
+            "weight_versions": versions,
         }
         if self._option("return_logprob", results.index):
             meta_info |= self._logprobs(results, output)

@@ -42,6 +42,7 @@ class TokenSamplingParams(SamplingFields):
 class TokenRequest(CallFields):
     token_ids: Ids = Field(description="a list of token ids")
     sampling_params: TokenSamplingParams = TokenSamplingParams()
+    return_weight_versions: bool = True
 
 
 class TokenApi(OpenAiStyle[TokenRequest]):
@@ -62,7 +63,7 @@ class TokenApi(OpenAiStyle[TokenRequest]):
         self.translate([body.token_ids], prompt_scores, output_scores, return_text=False)
 
     def head(self) -> dict[str, Any]:
-        return {"request_id": self.call.id, "model": self.model.name, "created": self.created, "output_mode": "tokens"}
+        return {"request_id": self.call.id, "model": self.model_name, "created": self.created, "output_mode": "tokens"}
 
     def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
         logprobs = self._shapes and {"content": output.rows(self._shapes.with_ranks)}

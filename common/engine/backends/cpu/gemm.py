@@ -29,8 +29,11 @@ class NativeGemm(GemmOps):
         self._kernels = kernels
         self._region = torch.empty(0, dtype=torch.uint8)
 
+    def held_as(self, stored: torch.dtype, wide: bool) -> torch.dtype:
+        return stored if stored in _FORMATS else torch.float32
+
     def allocate(self, shape: tuple[int, ...], stored: torch.dtype, wide: bool) -> Tensor:
-        dtype = stored if stored in _FORMATS else torch.float32
+        dtype = self.held_as(stored, wide)
         return self._zeros(_packed_shape(shape, 2 if dtype == torch.bfloat16 else 1), dtype)
 
     def allocate_quantised(self, shape: tuple[int, ...], format: Quantised) -> tuple[Tensor, Tensor]:
@@ -49,11 +52,13 @@ class NativeGemm(GemmOps):
         _write_panels(matrix.scales[..., None], first // matrix.format.rows, scales)
 
     def pack(self, values: Tensor) -> Matrix:
-        """For a matrix that lives no longer than a step."""
-        matrix = Matrix(
-            values.new_zeros(_packed_shape(values.shape, 2 if values.dtype == torch.bfloat16 else 1)), *values.shape
-        )
-        self.write(matrix, 0, values)
+        data = values.new_zeros(_packed_shape(values.shape, 2 if values.dtype == torch.bfloat16 else 1))
+        matrix = Matrix(data, *values.shape[-2:])
+        if values.ndim == 2:
+            self.write(matrix, 0, values)
+        else:
+            for index, each in enumerate(values):
+                self.write(matrix.of(index), 0, each)
         return matrix
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
