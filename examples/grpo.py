@@ -72,7 +72,7 @@ def main(model=MODEL, steps=STEPS):
             bf16=False,
             model_init_kwargs={"dtype": "float32"},
             disable_dropout=True,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             logging_steps=1,
             disable_tqdm=True,
             save_strategy="no",

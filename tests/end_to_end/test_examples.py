@@ -48,6 +48,13 @@ def test_distill(cluster, tmp_path):
         np.testing.assert_allclose(saved["top_logprobs"][second], values, atol=oracle.TOLERANCE, rtol=0)
 
 
+def test_grpo(tiny):
+    steps = [line.split() for line in run("grpo.py", tiny("llama"), "3").splitlines() if line.startswith("step")]
+    assert [step[1] for step in steps] == ["1", "2", "3"]
+    assert all(float(step[-1]) <= oracle.TOLERANCE for step in steps)
+    assert any(float(step[3]) for step in steps)  # without a reward, the weights would not have changed
+
+
 def test_grpc_from_proto(cluster):
     tokens = encoder(cluster.model)("the lazy dog 東京")
     lines = run("grpc_from_proto.py", "the lazy dog 東京", cluster.grpc_address).splitlines()

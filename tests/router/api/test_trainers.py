@@ -1,9 +1,13 @@
 """What TRL, slime and prime-rl read and send, apart from changing the server. TRL's own clients make its calls."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from packaging.version import Version
 
+from common.checkpoint import Checkpoint
+from router.service import _served_model
 from splitfill import Sampling, ScoreOptions, Settings, StartupError
 from tests.support import oracle
 from tests.support.clusters import in_process, wait_until
@@ -15,7 +19,7 @@ FLAGS = {"logprobs_mode": "processed_logprobs", "temper_prompt_logprobs": True, 
 
 @pytest.fixture(scope="module")
 def for_trainers(tiny):
-    with in_process(tiny("llama"), cp=2, decode_ranks=2, **FLAGS) as handle:
+    with in_process(tiny("llama"), cp=2, decode_ranks=2, allow_updates=True, **FLAGS) as handle:
         yield handle
 
 
@@ -61,9 +65,6 @@ def test_logits_are_refused(cluster, splitfill, mode):
 
 
 def test_a_model_that_denoises_refuses_the_flags_for_sampling(tiny):
-    from common.checkpoint import Checkpoint
-    from router.service import _served_model
-
     for flag in ("logprobs_mode", "return_sampling_mask"):
         settings = Settings(tiny("diffusion"), **{flag: FLAGS[flag]})
         with pytest.raises(StartupError, match=flag.replace("_", "-")):
@@ -133,7 +134,8 @@ def test_what_trl_reads_at_its_start(trl_client, for_trainers, cluster):
         client = AsyncVLLMClient(server.http_url)
         config = client.get_server_info()
         assert (config["model_config"]["logprobs_mode"], config["model_config"]["return_sampling_mask"]) == expected
-        assert (config["lora_config"], config["parallel_config"]["data_parallel_size"]) == (None, 1)
+        assert (config["lora_config"] is None) == (server is cluster)  # which takes no adapters
+        assert config["parallel_config"]["data_parallel_size"] == 1
         assert client.get_dtype() == "torch.float32"
     assert Version(ok(cluster.http.get("/version"))["version"]) >= Version("0.28")
 
@@ -150,16 +152,18 @@ def test_what_slime_reads_at_its_start_holds_no_secret(tiny):
     assert expected.items() <= reply.json().items()
 
 
-def test_the_load_counts_open_prompts(cluster):
+def test_the_load_counts_open_prompts(for_trainers):
     def load():
-        return sum(each["num_reqs"] for each in ok(cluster.http.get("/v1/loads?include=core"))["loads"])
+        return sum(each["num_reqs"] for each in ok(for_trainers.http.get("/v1/loads?include=core"))["loads"])
 
-    cluster.wait_until_idle()
-    assert load() == 0
-    updates = cluster.client.stream([1, 2], Sampling(n=128, ignore_eos=True))  # far more than the test waits for
-    next(updates)
-    assert load() == 1
-    updates.close()
+    for_trainers.client.pause()
+    with ThreadPoolExecutor() as threads:
+        try:
+            held = threads.submit(for_trainers.client.generate_batch, [[1], [2]], Sampling(max_tokens=2))
+            wait_until(lambda: load() == 2)
+        finally:
+            for_trainers.client.resume()
+        held.result()
     wait_until(lambda: load() == 0)
 
 
