@@ -4,12 +4,13 @@ import json
 import os
 import re
 from dataclasses import Field, asdict, dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from splitfill._addresses import is_loopback
 from splitfill.errors import StartupError
 
 MOST_RANKS = 128
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
@@ -98,9 +99,16 @@ class Settings:
     )
     shard_weights: bool = _flag(False, "Divide the experts, or else the dense MLPs, among the ranks of each worker.")
     allow_updates: bool = _flag(False, "Let clients change the weights and adapters, pause, and abort requests.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs", "The default for output scores on OpenAI's and vLLM's routes. processed_logprobs is as sampled."
+    )
+    temper_prompt_logprobs: bool = _flag(False, "By default, those routes apply temperature to prompt scores.")
+    return_sampling_mask: bool = _flag(False, "/inference/v1/generate gives the ids that each token was drawn from.")
 
     def __post_init__(self) -> None:
         _check_each(self)
+        if self.logprobs_mode not in get_args(LogprobsMode):
+            raise StartupError(f"--logprobs-mode is {self.logprobs_mode!r}. Give raw_logprobs or processed_logprobs.")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
                 raise StartupError(f"--allowed-origins has {origin!r}. Give SCHEME://HOST[:PORT] without a path, or *.")
@@ -183,7 +191,7 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins chat_template allow_updates",
+    "idle_timeout allowed_origins chat_template allow_updates logprobs_mode temper_prompt_logprobs return_sampling_mask",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 
 from common.protocol.ledger import WEIGHTS
 from router.api import open_files
+from router.api.http import server_info
 from router.api.http.bodies import Body
 from router.api.http.chat import Chat, ChatRequest
 from router.api.http.completions import CompletionRequest, Completions
@@ -84,6 +85,7 @@ def build_app(calls: Calls, updates: Updates | None, settings: Settings) -> Fast
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
         app.post(path, summary=summary, openapi_extra={"requestBody": {"required": True, "content": content}})(endpoint)
     app.openapi = partial(_with_schemas, app.openapi, [each[2] for each in posts])  # type: ignore[method-assign]
+    server_info.add_routes(app, calls, settings)
 
     @app.get(FLUSH_BY_GET)
     @app.post("/flush_cache")  # SGLang's name
