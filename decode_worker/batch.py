@@ -74,18 +74,6 @@ class Batch:
         return [(holder.job, holder.has_output) for holder in self._holders.values()]
 
     @property
-    def unfilled(self) -> list[Job]:
-        return [holder.job for holder in self._holders.values() if holder.reservation]
-
-    @property
-    def idle(self) -> bool:
-        return not any(choice.has_run for holder in self._holders.values() for choice in holder.choices.values())
-
-    @property
-    def has_ready(self) -> bool:
-        return bool(self._ready())
-
-    @property
     def tokens(self) -> int:
         """What a step reads once all its reservations are filled. Shared pages are read once for each choice."""
         return sum(
@@ -163,9 +151,8 @@ class Batch:
         if isinstance(item, KvFrame) and (pages or isinstance(item.data, Held)):
             self._arrivals.append(Arrival(item, pages or ()))
 
-    def plan(self, runs: bool) -> Plan | None:
-        """Unless it `runs`, the plan only writes KV."""
-        ready, self._starved = self._ready() if runs else [], False
+    def plan(self) -> Plan | None:
+        ready, self._starved = self._ready(), False
         for choice in ready:
             self.pages.trim(choice.tables, choice.stored)
         while not self.pages.can_extend([(choice.tables, self._reach(choice)) for choice in ready]):

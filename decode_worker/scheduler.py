@@ -28,11 +28,9 @@ class DecodeScheduler:
         traits: ModelTraits,
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
-        awaits: Callable[[list[Job]], bool] = lambda _: False,
         caching: bool = True,
     ) -> None:
-        """`awaits` says whether an idle worker should let these unfilled reservations fill before it begins."""
-        self._emit, self._awaits = emit, awaits
+        self._emit = emit
         self.batches = [Batch(pages, intake, traits, emit, congested, caching) for pages, intake in pools]
         self._waiting: list[Job] = []  # oldest first
 
@@ -79,12 +77,7 @@ class DecodeScheduler:
 
     def plan(self) -> GroupPlan | None:
         batches = self.batches
-        waits = (
-            all(batch.idle for batch in batches)
-            and any(batch.has_ready for batch in batches)
-            and self._awaits([job for batch in batches for job in batch.unfilled])
-        )
-        plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan(runs=not waits))}
+        plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan())}
         self._admit()
         sizes = [len(plans[rank].continuations) if rank in plans else 0 for rank in range(len(batches))]
         adapters = [each.job.adapter for rank in sorted(plans) for each in plans[rank].continuations]

@@ -11,7 +11,6 @@ from common.protocol import wire
 from common.protocol.jobs import Lease
 from common.protocol.messages import Fragment, Identity, KvFrame
 from common.runtime.process import Lifecycle
-from decode_worker.burst import Burst
 from decode_worker.engine import DecodeParts, open_decode
 from decode_worker.inbox import read_held
 from decode_worker.pages import DecodePages
@@ -60,11 +59,8 @@ class _DecodeLeader:
         for pool in (pb.DecodePool(pages=self._parts.pages), *self._leader.pools):
             allocators = {window: PageAllocator(count, identity.page_tokens) for window, count in pool.pages.items()}
             pools.append(RankPool(DecodePages(traits.layout, allocators), pool.intake))
-        has_neighbours = self._assignment.local_count > len(pools)
-        shares_cores = has_neighbours and not self._parts.engine.device.is_card
-        awaits = Burst(worker.wake).awaits if shares_cores else lambda _: False
         caching = self._assignment.settings.prefix_cache
-        self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, awaits, caching)
+        self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, caching)
         return self._scheduler
 
     def _hear(self, rank: int, status: pb.RankStatus) -> None:

@@ -1,14 +1,13 @@
 """Puts a prefill rank's engine together."""
 
 import logging
-import os
 from typing import NamedTuple
 
 from common.cache.pages import Shard
 from common.cache.state import RECURRENT, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine.backends.backend import Backend
-from common.engine.backends.choice import open_backend, uses_card
+from common.engine.backends.choice import open_backend
 from common.engine.engine import Engine
 from common.engine.footprint import check_weights_fit
 from common.engine.loading.loader import load_model
@@ -18,8 +17,6 @@ from common.protocol.messages import Identity
 from prefill_worker.prompt import StepLimits
 from prefill_worker.sizing import pool_size, staging_bytes, step_limits
 from splitfill.settings import Assignment, Settings
-
-_NICENESS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +31,6 @@ class PrefillParts(NamedTuple):
 def open_prefill(assignment: Assignment) -> PrefillParts:
     """Call on the thread that will run the model."""
     settings, ranks = assignment.settings, assignment.settings.cp
-    if assignment.local_count > 1 and not uses_card(assignment):
-        # Decode goes first. On Linux this reaches only this thread and its helpers, so heartbeats are not delayed.
-        os.nice(_NICENESS)
     backend = open_backend(assignment, settings.prefill * ranks, same_bits=True)
     checkpoint = Checkpoint(settings)
     check_weights_fit(assignment, "prefill", checkpoint, backend)

@@ -1,4 +1,3 @@
-import asyncio
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,6 @@ from common.cache.state import RECURRENT, WHOLE, LayerState, RecurrentState, Sta
 from common.protocol.jobs import PROMPT, Job, Lease, Sampling, Scoring
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome
 from common.protocol.records import TOKENS_ONLY, Columns, bare
-from decode_worker import burst
 from decode_worker.inbox import Held
 from decode_worker.pages import DecodePages
 from decode_worker.reservation import ModelTraits
@@ -192,32 +190,6 @@ def test_a_malformed_frame_fails_its_own_request_only():
         pass
     assert (worker.events(Outcome.FAILED), worker.events(Outcome.DONE)) == (["bad"], ["good"])
     assert not worker.scheduler.load().kv_pages_used
-
-
-def test_an_idle_worker_waits_for_a_burst_and_a_busy_one_for_nobody():
-    worker = Worker(awaits=bool)
-    first, second = worker.add("first"), worker.add("second")
-    worker.fill(first)
-    worker.step()
-    assert worker.scheduler.plan() is None
-    worker.fill(second)
-    step = worker.scheduler.plan()
-    assert len(running(step)) == 2
-    worker.record(step)
-    worker.add("late")
-    assert len(running(worker.scheduler.plan())) == 2
-
-
-def test_a_burst_is_of_short_prompts_and_is_not_awaited_for_long(monkeypatch):
-    async def wait():
-        woken, worker = asyncio.Event(), Worker(pages=1000)
-        short, long, gate = worker.add("short"), worker.add("long", length=600), burst.Burst(woken.set)
-        assert not gate.awaits([]) and not gate.awaits([long]) and gate.awaits([long, short])
-        await woken.wait()
-        assert not gate.awaits([short])
-
-    monkeypatch.setattr(burst, "_LONGEST_WAIT_S", 0.01)
-    asyncio.run(wait())
 
 
 @pytest.mark.parametrize("retracted", [False, True])

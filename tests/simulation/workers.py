@@ -161,16 +161,12 @@ class DecodeWorker(Worker):
         page_tokens, count = world.random.choice([1, 3, 4, 16]), world.random.choice([1, 1, 2, 3, 8])
         self.ranks = [DecodeRank(world, number, page_tokens) for number in range(count)]
         super().__init__(world, address, self.ranks[0].pool, weights)
-        self.states, patience = self.ranks[0].states, world.random.choice([0, 0.9])
-
-        def awaits(unfilled):
-            return bool(unfilled) and world.random.random() < patience
-
+        self.states = self.ranks[0].states
         pools = [
             RankPool(DecodePages(world.traits.layout, rank.pools), f"{address}/{number}" if number else "")
             for number, rank in enumerate(self.ranks)
         ]
-        self.adopt(DecodeScheduler(pools, world.traits, self.emit, self.congested, awaits, world.caching))
+        self.adopt(DecodeScheduler(pools, world.traits, self.emit, self.congested, world.caching))
 
     def admitted(self, job, cached_tokens):
         super().admitted(job, cached_tokens)

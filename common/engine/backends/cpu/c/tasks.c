@@ -58,7 +58,6 @@ static void *help(void *self) {
   return 0;
 }
 
-// New threads get the caller's priority.
 void use_threads(long count) {
   pthread_t thread;
   pthread_attr_t attributes;
