@@ -38,7 +38,7 @@ def open_decode(assignment: Assignment) -> DecodeParts:
     backend = open_backend(assignment, settings.decode * ranks, settings.same_bits)
     checkpoint = Checkpoint(settings)
     check_weights_fit(assignment, "decode", checkpoint, backend)
-    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks))
+    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks), "decode")
     _check_same_bits(assignment, model)
     canvas, page_slots, longest = checkpoint.block_tokens, backend.limits.page_slots, checkpoint.max_model_len
     layout, (tokens, states) = model.layout(canvas), pool_size(assignment, backend, model, checkpoint)

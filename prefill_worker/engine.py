@@ -34,7 +34,7 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     backend = open_backend(assignment, settings.prefill * ranks, same_bits=True)
     checkpoint = Checkpoint(settings)
     check_weights_fit(assignment, "prefill", checkpoint, backend)
-    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks))
+    model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks), "prefill")
     layout, longest = model.layout(checkpoint.block_tokens), checkpoint.max_model_len
     limits, staging = step_limits(settings, backend.limits, longest), _open_staging(settings, backend, layout)
     (pages, states), page_slots = pool_size(assignment, backend, model, checkpoint), backend.limits.page_slots

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cache.pages import Shard
-from common.engine.batch import SequenceRows
+from common.engine.batch import SequenceRows, flatten
 from common.engine.engine import Engine
 from common.engine.sampling.readout import Readout
 from common.engine.transfer.staging import StagingBuffer
@@ -80,10 +80,13 @@ class PrefillRunner:
             if rows.count > computed_rows:
                 hidden = torch.cat([hidden, store.hidden(slots[computed_rows:])])
         self._meter.count("stored_bytes", computed_rows * engine.pool.layout.token_bytes)
-        with self._meter.timing("shipping_s"):
-            kv = [(chunk.job, self._exporter.copy_out(chunk)) for chunk in plan.chunks if chunk.job.ships_kv]
+        shipped = [chunk for chunk in plan.chunks if chunk.job.ships_kv]
+        kv = [] if engine.model.mtp else self._export(shipped)
         with self._meter.timing("head_s"):
             head = engine.head.launch(hidden, tokens, readouts)
+        if engine.model.mtp:  # its last row takes the token that the head draws
+            self._store_for_drafts(plan.chunks, hidden, [each for each in readouts if each.draws], head.drawn)
+            kv = self._export(shipped)
 
         def collect() -> Shipments:
             results.extend(faults())
@@ -94,6 +97,38 @@ class PrefillRunner:
             return results + [(job, frame) for job, frames in kv for frame in frames()]
 
         return collect
+
+    def _export(self, chunks: list[Chunk]) -> list[tuple[Job, Callable[[], Iterator[KvFrame]]]]:
+        with self._meter.timing("shipping_s"):
+            return [(chunk.job, self._exporter.copy_out(chunk)) for chunk in chunks]
+
+    def _store_for_drafts(self, chunks: list[Chunk], hidden: Tensor, draws: list[Readout], drawn: list[Tensor]) -> None:
+        """The KV of the layer for multi-token prediction, for the positions that are about to be shipped.
+
+        Cached ones get it afresh: a request that only scored has left none, and a row depends on the next token.
+        """
+        engine, to_device = self._engine, self._engine.device.to_device
+        first_draws = {each.job: number for number, each in reversed(list(enumerate(draws)))}
+        columns, first = [], 0
+        for chunk in chunks:
+            job, own = chunk.job, self._own(chunk)
+            first += len(own)
+            if job.ships_kv and (sent := self._shard.own(max(chunk.start, job.kv_held), chunk.stop)):
+                positions = flatten([sent])
+                # Choices share the prompt's last row, so it takes the first one's draw, which ~number stands for.
+                known = job.tokens.take(positions + 1, mode="clip")
+                following = np.where(positions + 1 < len(job.tokens), known, ~first_draws.get(job, 0))
+                columns.append([np.arange(first - len(sent), first), positions, self._slots(chunk, sent), following])
+        if not columns:
+            return
+        table = np.concatenate(columns, axis=1)
+        rows, at, slots, tokens = to_device(table)
+        if drawn:
+            tokens = tokens.where(tokens >= 0, torch.cat(drawn)[(~tokens).clamp_min(0)])
+        # Without a store no chunk is cached, so `hidden` has the rows of all.
+        hidden = self._store.hidden(table[2]) if self._store else hidden[rows]
+        assert engine.model.mtp
+        engine.model.mtp.store(hidden, tokens, at, engine.pool.layers[-1], slots)
 
     def _own(self, chunk: Chunk) -> range:
         return self._shard.own(chunk.start, chunk.stop)

@@ -70,4 +70,4 @@ def planned_tokens(assignment: Assignment, backend: Backend, model: Model, check
 
 
 if __name__ == "__main__":
-    answer_questions(planned_tokens)
+    answer_questions(planned_tokens, "prefill")

@@ -20,6 +20,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.checkpoints import write_checkpoint  # noqa: E402
 from tests.support.clusters import in_process  # noqa: E402
+from tests.support.mtp import write_with_mtp  # noqa: E402
 from tests.support.quantised import write_quantised  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,6 +44,12 @@ def tiny(tmp_path_factory):
 def twins(tiny, tmp_path_factory):
     """twins(family, format) is that checkpoint quantised, and multiplied out again."""
     return cache(lambda family, format: write_quantised(tiny(family), tmp_path_factory.mktemp(family), format))
+
+
+@pytest.fixture(scope="session")
+def with_mtp(tmp_path_factory):
+    """with_mtp(family) is a checkpoint that has a layer for multi-token prediction."""
+    return cache(lambda family: write_with_mtp(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,8 @@ class LayerState(NamedTuple):
     tensors: tuple[TokenTensor, ...]
     # A query sees this many positions, its own included.
     window: int = WHOLE
+    # Whether it is the last layer, for multi-token prediction. Prefill fills and ships it, and only decode reads it.
+    drafts: bool = False
 
     @property
     def words(self) -> int:
@@ -66,6 +68,7 @@ class StateLayout:
         # WHOLE comes first, and is there even if no layer has it: its pages measure a sequence's length.
         self.windows = sorted({WHOLE, *(layer.window for layer in layers)})
         self.token_bytes = sum(stack.token_bytes for stack in self.stacks)
+        self.drafts = any(layer.drafts for layer in layers)
         self.recurrent_heads = 0
         if recurrent:
             ((self.recurrent_heads, words),) = set(recurrent)
@@ -101,4 +104,5 @@ class StateLayout:
     def __str__(self) -> str:
         names = ", ".join(dict.fromkeys(tensor.name for layer in self.layers for tensor in layer.tensors))
         stacks = (f"{len(each.layers)} layers of {4 * each.words} bytes" for each in self.stacks)
-        return f"{' and '.join(stacks)}: {names}"
+        drafts = ", with the layer for --speculate mtp" if self.drafts else ""
+        return f"{' and '.join(stacks)}: {names}{drafts}"

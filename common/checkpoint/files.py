@@ -58,6 +58,11 @@ class Files:
             "Save it in the safetensors format, or pass --random-weights."
         )
 
+    @cached_property
+    def indexed_tensors(self) -> list[str] | None:
+        """The names of the tensors, if an index gives them without any weights being downloaded."""
+        return list((self.json(f"{_WEIGHTS[0]}.index.json") or {}).get("weight_map") or ()) or None
+
     def _shard(self, name: str) -> Path:
         if not (shard := self.find(name)):
             raise StartupError(f"{self._place()} lacks {name}, which its index names. Copy or download it again.")

@@ -33,28 +33,30 @@ class Footprint:
         """The CPU keeps matrices in the file's type, so there they count 16 bits, which is the least."""
         self._checkpoint, self._settings = checkpoint, replace(settings, shard_weights=True)
         self._ops = reference_backend(_META, dtype if on_card else torch.bfloat16).ops._replace(dtype=dtype)
-        self._formats: dict[str, Format] = {}
+        self._formats: dict[str, dict[str, Format]] = {}
         self._bytes: dict[tuple[torch.Size, ...], int] = {}
         self.most_bytes = cache(self._most_bytes)
 
-    def model(self, shard: Shard) -> Model:
-        return build_model(self._checkpoint, self._ops, self._settings, shard)
+    def model(self, shard: Shard, role: str = "") -> Model:
+        """Without a `role`, as a server that only scores has it."""
+        return build_model(self._checkpoint, self._ops, self._settings, shard, role)
 
-    def rank_bytes(self, shard: Shard) -> int:
-        model = self.model(shard)
+    def rank_bytes(self, shard: Shard, role: str = "") -> int:
+        model = self.model(shard, role)
         if (shapes := tuple(own.shape for own in model.parameters())) not in self._bytes:
-            self._formats = self._formats or stored_formats(model, self._checkpoint)
-            model.allocate(_META.torch, self._formats)
+            if model.mtp_path not in self._formats:
+                self._formats[model.mtp_path] = stored_formats(model, self._checkpoint)
+            model.allocate(_META.torch, self._formats[model.mtp_path])
             self._bytes[shapes] = sum(own.nbytes for own in model.parameters())
         return self._bytes[shapes]
 
-    def _most_bytes(self, shards: int) -> int:
+    def _most_bytes(self, shards: int, role: str = "") -> int:
         """The last rank has a largest share."""
-        return self.rank_bytes(Shard(shards - 1, shards))
+        return self.rank_bytes(Shard(shards - 1, shards), role)
 
     def fewest_shards(self, room_bytes: int) -> int | None:
         def fits(shards: int) -> bool:
-            return 100 * self.most_bytes(shards) <= _WEIGHTS_PERCENT * room_bytes
+            return 100 * self.most_bytes(shards, "decode") <= _WEIGHTS_PERCENT * room_bytes
 
         if not self.model(Shard()).divisible or not fits(MOST_RANKS):
             return None
@@ -66,7 +68,7 @@ def check_weights_fit(assignment: Assignment, role: str, checkpoint: Checkpoint,
     settings, on_card = assignment.settings, backend.device.is_card
     footprint = Footprint(checkpoint, settings, backend.ops.dtype, on_card)
     room = backend.device.spare_bytes() if on_card else psutil.virtual_memory().total
-    unquantised = 4 * sum(math.prod(own.shape) for own in footprint.model(Shard()).parameters())
+    unquantised = 4 * sum(math.prod(own.shape) for own in footprint.model(Shard(), role).parameters())
     if unquantised * assignment.local_count <= room:  # which spares most starts the exact count
         return
     if on_card:
@@ -112,7 +114,7 @@ def host_problem(footprint: Footprint, assignment: Assignment, role: str, room: 
 
 
 def _rank_bytes(footprint: Footprint, settings: Settings, role: str) -> int:
-    return footprint.most_bytes(settings.ranks_of(role) if settings.shard_weights else 1)
+    return footprint.most_bytes(settings.ranks_of(role) if settings.shard_weights else 1, role if settings.decode else "")
 
 
 def _dividing(footprint: Footprint, room: int, units: str) -> str:

@@ -42,26 +42,29 @@ def planned_backend(spare_bytes: int, dtype: torch.dtype) -> Backend:
 
 
 class Planner:
-    def __init__(self, assignment: Assignment, kv_tokens: KvTokens) -> None:
+    def __init__(self, assignment: Assignment, kv_tokens: KvTokens, role: str) -> None:
         self._assignment, self._kv_tokens, settings = assignment, kv_tokens, assignment.settings
+        self._role = role
         self._dtype = getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype)
         self._checkpoint = Checkpoint(settings)
         self._footprint = Footprint(self._checkpoint, settings, self._dtype)
 
     def describe(self) -> dict[str, Any]:
-        model = self._footprint.model(Shard())
+        model = self._footprint.model(Shard(), self._role)
         model.check_head_dim(planned_backend(0, self._dtype))
         return {"longest": self._checkpoint.max_model_len, "divisible": model.divisible}
 
-    def weights(self, ranks: int, sharded: bool) -> list[int]:
-        return [self._footprint.rank_bytes(Shard(rank, ranks) if sharded else Shard()) for rank in range(ranks)]
+    def weights(self, ranks: int, sharded: bool, decode: int) -> list[int]:
+        role = self._role if decode else ""
+        return [self._footprint.rank_bytes(Shard(rank, ranks) if sharded else Shard(), role) for rank in range(ranks)]
 
     def fit(self, ranks: int, sharded: bool, card_bytes: int, sharers: int, decode: int) -> dict[str, Any]:
         """Of the fullest rank. `kv_tokens` is None if the model declares its state only once it has weights."""
         settings = replace(self._assignment.settings, cp=ranks, decode_ranks=ranks, shard_weights=sharded)
         assignment = replace(self._assignment, settings=replace(settings, decode=decode))
-        shards = ranks if sharded else 1
-        model, weights = self._footprint.model(Shard(shards - 1, shards)), self._footprint.most_bytes(shards)
+        shards, role = ranks if sharded else 1, self._role if decode else ""
+        model = self._footprint.model(Shard(shards - 1, shards), role)
+        weights = self._footprint.most_bytes(shards, role)
         allowed = CardShare(0, sharers).allowed_bytes(card_bytes)
         tokens = None if weights < allowed else 0
         if weights < allowed and model.layer_states:
@@ -73,11 +76,11 @@ class Planner:
         return {"weights_bytes": weights, "allowed_bytes": allowed, "kv_tokens": tokens}
 
 
-def answer_questions(kv_tokens: KvTokens) -> None:
+def answer_questions(kv_tokens: KvTokens, role: str) -> None:
     """Each line of standard input names a method of `Planner` and its arguments, and gets a line in reply."""
     replies, sys.stdout = sys.stdout, sys.stderr
     try:
-        planner = Planner(Assignment.from_json(sys.argv[1]), kv_tokens)
+        planner = Planner(Assignment.from_json(sys.argv[1]), kv_tokens, role)
         for method, arguments in map(json.loads, sys.stdin):
             print(json.dumps({"answer": getattr(planner, method)(*arguments)}), file=replies, flush=True)
     except StartupError as error:

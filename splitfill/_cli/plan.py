@@ -88,7 +88,7 @@ def plan_with(sizing: dict[str, Callable[..., Any]], settings: Settings, cards: 
     workers = {
         role: {
             "count": count,
-            "weights_bytes": sizing[role]("weights", ranks, layout.shard_weights),
+            "weights_bytes": sizing[role]("weights", ranks, layout.shard_weights, layout.decode),
             "kv_tokens": fit(role, layout, sharers)["kv_tokens"],
         }
         for role, (count, ranks) in layout.groups.items()

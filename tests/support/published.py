@@ -47,6 +47,7 @@ CONFIGS = {
         "text_config": _DEEPSEEK_V3
         | {"model_type": "kimi_k2", "vocab_size": 163840, "num_attention_heads": 64, "num_key_value_heads": 64}
         | {"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+        | {"num_nextn_predict_layers": 0}
         | {"max_position_embeddings": 262144, "rope_theta": 50000.0, "rope_scaling": _YARN | {"factor": 64.0}}
         | {
             "quantization_config": {

@@ -50,21 +50,17 @@ class Indexer(nn.Module):
                 TokenTensor("index_scale", (1,), "float32"),
             ]
 
-    def forward(
-        self,
-        x: Tensor,
-        low_rank: Tensor,
-        rotation: Tensor,
-        stored: dict[str, Tensor],
-        slots: Tensor,
-        adapters: AdapterRows,
-    ) -> Search:
-        """Stores the rows' keys, and returns what they look for."""
+    def store(
+        self, x: Tensor, rotation: Tensor, stored: dict[str, Tensor], slots: Tensor, adapters: AdapterRows
+    ) -> None:
         key = rotate(self.k_norm(self.wk(x, adapters).float()), rotation, self._config.interleaved_rope)
         if self._config.fp8_keys:
             key, scales = quantise(key)
             stored["index_scale"].index_copy_(0, slots, scales)
         stored["index_key"].index_copy_(0, slots, key.to(stored["index_key"].dtype))
+
+    def forward(self, x: Tensor, low_rank: Tensor, rotation: Tensor, adapters: AdapterRows) -> Search:
+        """What the rows look for."""
         queries = torch.unflatten(self.wq_b(low_rank, adapters), 1, (self._config.heads, -1))
         queries = rotate(queries, rotation[:, None], self._config.interleaved_rope)
         # The paper's constant factors are left out, since they change no order.

@@ -71,12 +71,9 @@ class Mla(Loadable):
         self.state = LayerState((token_tensor(ops, "latent", latent_dim), *index_tensors))
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        config, rotation, (stored, slots) = self._config, self.rope(step), step.stored(self._layer)
-        low_rank, latent, key_rope = torch.split(self.down_proj(x, step.adapters), self._down_sizes, 1)
-        low_rank = self.q_a_layernorm(low_rank)
-        latent = torch.cat([self.kv_a_layernorm(latent), rotate(key_rope, rotation, config.interleaved_rope)], 1)
-        stored["latent"].index_copy_(0, slots, latent)
-        search = self.indexer(x, low_rank, rotation, stored, slots, step.adapters) if self.indexer else None
+        config, rotation = self._config, self.rope(step)
+        low_rank = self.q_a_layernorm(self.store(x, rotation, *step.stored(self._layer), step.adapters))
+        search = self.indexer(x, low_rank, rotation, step.adapters) if self.indexer else None
 
         context = step.context(self._layer)
         if not len(x):
@@ -89,6 +86,17 @@ class Mla(Loadable):
         queries = torch.cat([absorbed, rotate(rope, rotation[:, None], config.interleaved_rope)], 2)
         values = self.expand_values(self._attend(queries, context["latent"], step), step.adapters)
         return self.o_proj(values.flatten(1), step.adapters)
+
+    def store(
+        self, x: Tensor, rotation: Tensor, stored: dict[str, Tensor], slots: Tensor, adapters: AdapterRows
+    ) -> Tensor:
+        """Stores the rows' latents and index keys. Returns their low-rank queries, which the same product gives."""
+        low_rank, latent, key_rope = torch.split(self.down_proj(x, adapters), self._down_sizes, 1)
+        key_rope = rotate(key_rope, rotation, self._config.interleaved_rope)
+        stored["latent"].index_copy_(0, slots, torch.cat([self.kv_a_layernorm(latent), key_rope], 1))
+        if self.indexer:
+            self.indexer.store(x, rotation, stored, slots, adapters)
+        return low_rank
 
     def _attend(self, queries: Tensor, latents: Tensor, step: Step) -> Tensor:
         if not self._config.sparse:

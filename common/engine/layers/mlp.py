@@ -88,6 +88,10 @@ class RoutedExperts(Loadable):
         self._holders = divide(self._config.count, shard.ranks)
         self._hold(self._holders[shard.rank])
 
+    def keep_none(self) -> None:
+        """For a worker that never runs them. Their tensors are still checked."""
+        self._hold(range(0))
+
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, step: Step) -> Tensor:
         if self._holders:
             outputs = step.exchange.through_experts(x, chosen, shares, self._holders, self._mix_any)

@@ -34,9 +34,11 @@ class Rope(Loadable):
 
     def forward(self, step: Step) -> Tensor:
         if self._config not in step.rotations:
-            rotation = self._rowwise.cos_sin(step.positions, self._frequencies, self._config.magnitude)
-            step.rotations[self._config] = rotation
+            step.rotations[self._config] = self.at(step.positions)
         return step.rotations[self._config]
+
+    def at(self, positions: Tensor) -> Tensor:
+        return self._rowwise.cos_sin(positions, self._frequencies, self._config.magnitude)
 
 
 def read_rope(settings: Mapping[str, Any], dim: int, max_positions: int, partial: bool = False) -> RopeConfig:

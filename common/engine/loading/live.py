@@ -30,7 +30,8 @@ class LiveEngine:
             name for name, each in pairing.pair(tensors).items() if any(pairing.other_halves(name, each.format))
         ]
         _, formats = self._match({name: tensor for name, tensor in tensors.items() if name not in unpaired})
-        return Coverage(list(formats), len(self._model.sources.by_name), unpaired=unpaired)
+        filled = [name for name in formats if not self._model.only_drafts(name)]
+        return Coverage(filled, len(self._model.scoring_sources), unpaired=unpaired)
 
     def check(self, bundle: Bundle) -> Coverage:
         model, tensors = self._model, _tensors(bundle.path, bundle.index().items)
@@ -51,8 +52,8 @@ class LiveEngine:
                 elif source.write and not isinstance(part.format, torch.dtype):  # its scales may not be finite
                     for _, piece in part[source.share].pieces():
                         piece.read()
-        missing = next((name for name in model.sources.by_name if name not in formats), "")
-        return Coverage([], len(model.sources.by_name), missing)
+        missing = next((name for name in model.scoring_sources if name not in formats), "")
+        return Coverage([], len(model.scoring_sources), missing)
 
     def load(self, bundle: Bundle) -> None:
         engine = self._engine

@@ -1,7 +1,7 @@
 """Builds a checkpoint's model on `meta`, checks every tensor against it, and only then gives it memory and weights."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,9 +26,11 @@ logger = logging.getLogger(__name__)
 _ALONE = Shard()
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard = _ALONE) -> Model:
-    """`shard` is the worker's place in its group."""
-    model = _with_weights(checkpoint, backend, settings, shard)
+def load_model(
+    checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard = _ALONE, role: str = ""
+) -> Model:
+    """`shard` is the worker's place in its group. With its `role`, it gets what that needs for drafts."""
+    model = _with_weights(checkpoint, backend, settings, shard, role)
     if widened := [path for path, module in model.named_modules() if getattr(module, "multiplied_out", False)]:
         logger.warning(
             "%d matrices, such as %s, are multiplied out and take the memory of unquantised ones. "
@@ -44,18 +46,48 @@ def load_model(checkpoint: Checkpoint, backend: Backend, settings: Settings, sha
     return model
 
 
-def build_model(checkpoint: Checkpoint, ops: Operators, settings: Settings, shard: Shard, untie: bool = False) -> Model:
+def build_model(
+    checkpoint: Checkpoint, ops: Operators, settings: Settings, shard: Shard, role: str = "", untie: bool = False
+) -> Model:
     """On `meta`."""
     family = family_of(checkpoint, settings)
     config = replace(family.read_config(checkpoint.config, settings), scheme=read_scheme(checkpoint.quantization))
     model = family(ops, replace(config, tied=False) if untie else config)
+    if role and settings.decode and settings.speculate in ("auto", "mtp"):
+        model.add_mtp(ops)
+        names = checkpoint.files.indexed_tensors if model.mtp else None
+        if not model.mtp or (names and not any(map(model.only_drafts, names))):
+            _do_without_mtp(checkpoint, settings, "docs/speculation.md lists the checkpoints that have one.")
+            model = family(ops, model.config) if model.mtp else model
     if settings.shard_weights and shard.ranks > 1:
         model.keep_share(shard)
+    if model.mtp and role == "prefill":
+        model.experts[-1].keep_none()
     return model
 
 
-def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard) -> Model:
-    model = build_model(checkpoint, backend.ops, settings, shard)
+def _do_without_mtp(checkpoint: Checkpoint, settings: Settings, cause: str) -> None:
+    if settings.speculate == "mtp":
+        raise StartupError(
+            f"--speculate mtp needs a layer for multi-token prediction, and {checkpoint.name} has none that can be "
+            f"used. {cause} Use --speculate auto, which then drafts from the context."
+        )
+
+
+def _fault_of_mtp(model: Model, tensors: Mapping[str, StoredTensor]) -> str:
+    """Checkpoints that were trained or quantised further often lose the layer, or a part of it."""
+    if not (own := {name: tensor for name, tensor in tensors.items() if model.only_drafts(name)}):
+        return f"Its files lack {model.mtp_path}, which transformers leaves out when it saves a model."
+    try:
+        _require(filter(model.only_drafts, model.sources.by_name), match_tensors(model, own)[1])
+    except StartupError as error:
+        logger.warning("The layer for multi-token prediction cannot be used. %s", error)
+        return str(error)
+    return ""
+
+
+def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, shard: Shard, role: str) -> Model:
+    model = build_model(checkpoint, backend.ops, settings, shard, role)
     model.check_head_dim(backend)
     if settings.same_bits and backend.device.is_card and model.has_wide_products:
         raise StartupError(
@@ -67,9 +99,12 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
             return _draw_weights(model, checkpoint, backend.device.torch)
         with checkpoint.files.unchanged():
             tensors = open_tensors(checkpoint.files.weights)
+            if model.mtp and (fault := _fault_of_mtp(model, tensors)):
+                _do_without_mtp(checkpoint, settings, fault)
+                model = build_model(checkpoint, backend.ops, settings, shard, role := "")
             # As in transformers, the file wins.
             if model.config.tied and has_own_head(model, match_tensors(model, tensors)[0]):
-                model = build_model(checkpoint, backend.ops, settings, shard, untie=True)
+                model = build_model(checkpoint, backend.ops, settings, shard, role, untie=True)
             return _read_weights(model, tensors, backend.device.torch, shard)
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -81,9 +116,13 @@ def _with_weights(checkpoint: Checkpoint, backend: Backend, settings: Settings, 
 def check_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
     """Like `match_tensors`, for a whole checkpoint."""
     taken, stored = match_tensors(model, tensors)
-    if missing := next((name for name in model.sources.by_name if name not in stored), None):
-        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
+    _require(model.sources.by_name, stored)
     return taken, stored
+
+
+def _require(names: Iterable[str], stored: Mapping[str, Format]) -> None:
+    if missing := next((name for name in names if name not in stored), None):
+        raise StartupError(f"The checkpoint has no tensor {missing}. Check that config.json belongs to these weights.")
 
 
 def match_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
@@ -108,7 +147,9 @@ def _read_weights(model: Model, tensors: Mapping[str, StoredTensor], device: tor
     for tensor in taken:  # each is summed just before it is loaded, so the disk reads it once
         halves = model.pairing.halves(tensor.name, tensors)
         source, *others = (source for source, _ in model.sources.match(tensor.name, tensor))
-        if not source.name.startswith(model.divided_paths):
+        if model.only_drafts(source.name):
+            pass  # the version must not depend on --speculate
+        elif not source.name.startswith(model.divided_paths):
             common += checksum(halves, _ALONE)
         elif others or source.share:
             model.version_share += checksum(halves, shard)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
 from common.engine.layers.linear import LmHead, MatrixModule
 from common.engine.layers.mlp import GatedMlp, RoutedExperts
+from common.engine.layers.mtp import MtpLayer
 from common.engine.loading.pairing import Pairing
 from common.engine.loading.schemes import Scheme
-from common.engine.loading.sources import Sources
+from common.engine.loading.sources import Sources, unwrapped
 from common.engine.loading.stored import StoredTensor
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
@@ -58,12 +59,30 @@ class Model(Module):
         self.sharded, self.dense_shards = False, 1
         # How the names of divided tensors begin.
         self.divided_paths: tuple[str, ...] = ()
+        # The name of its layer for multi-token prediction, if it has been given one.
+        self.mtp_path = ""
         self.lm_head = None if config.tied else LmHead(ops, config.vocab_size, config.hidden_size)
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> ModelConfig:
         """From transformers' config. A value that would change the scores is refused unless it is implemented."""
         raise NotImplementedError
+
+    def add_mtp(self, ops: Operators) -> None:
+        """Before it has memory: adds the layer for multi-token prediction, if its family and config have one."""
+
+    @cached_property
+    def mtp(self) -> MtpLayer | None:
+        return cast(MtpLayer, self.get_submodule(self.mtp_path)) if self.mtp_path else None
+
+    def only_drafts(self, name: str) -> bool:
+        """Whether a tensor is that layer's, and so changes no score."""
+        return bool(self.mtp_path) and unwrapped(name).startswith(f"{self.mtp_path}.")
+
+    @cached_property
+    def scoring_sources(self) -> list[str]:
+        """The names that make a whole model."""
+        return [name for name in self.sources.by_name if not self.only_drafts(name)]
 
     def keep_share(self, shard: Shard) -> None:
         """Before it has memory: this rank keeps its share of the experts or, if there are none, of the dense MLPs.

@@ -19,6 +19,7 @@ from common.engine.layers.indexer import IndexerConfig
 from common.engine.layers.linear import Linear
 from common.engine.layers.mla import Mla, MlaConfig
 from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, row_sums
+from common.engine.layers.mtp import MtpLayer
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig, layer_kinds, require
 from common.engine.models.checks import require_plain_decoder
@@ -74,15 +75,27 @@ class DeepSeekConfig(ModelConfig):
     # For each layer. One without experts has a dense MLP.
     attention: tuple[MlaConfig, ...]
     moe: tuple[MoeConfig | None, ...]
+    # Whether config.json names a layer for multi-token prediction. Of several, the first is used.
+    has_mtp: bool
 
 
 class DeepSeek(PreNormModel):
+    config: DeepSeekConfig
+
     def __init__(self, ops: Operators, config: DeepSeekConfig) -> None:
         hidden, blocks = config.hidden_size, []
         for index, (attention, moe) in enumerate(zip(config.attention, config.moe, strict=True)):
             mlp = _Moe(ops, moe, hidden) if moe else GatedMlp(ops, hidden, config.inner_size, "silu")
             blocks.append((Mla(ops, attention, hidden, index), mlp))
         super().__init__(ops, config, config.norm_eps, blocks)
+
+    def add_mtp(self, ops: Operators) -> None:
+        config, hidden, index = self.config, self.config.hidden_size, len(self.layers)
+        if config.has_mtp and (moe := config.moe[-1]):
+            attention = Mla(ops, config.attention[0], hidden, index)  # like the first, it shares no selection
+            embed = self.embed_tokens.forward
+            self.layers.append(MtpLayer(ops, hidden, config.norm_eps, embed, attention, _Moe(ops, moe, hidden)))
+            self.mtp_path = f"layers.{index}"
 
     @staticmethod
     def read_config(hf: Any, settings: Settings) -> DeepSeekConfig:
@@ -115,6 +128,7 @@ class DeepSeek(PreNormModel):
             inner_size=hf.intermediate_size,
             attention=tuple(layers),
             moe=tuple(_read_moe(hf) if has_experts else None for has_experts in routed),
+            has_mtp=bool(getattr(hf, "num_nextn_predict_layers", 0)),
         )
 
 

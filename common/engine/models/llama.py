@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,10 +55,11 @@ class PreNormModel(Model):
         self.embed_tokens = Embedding(ops, config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(PreNormLayer(ops, config.hidden_size, norm_eps, *block) for block in blocks)
         self.norm = RMSNorm(ops, config.hidden_size, norm_eps)
+        self._depth = len(blocks)  # checkpoints number a layer for multi-token prediction after these
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
         x = self.embed_tokens(tokens)
-        for layer in self.layers:
+        for layer in islice(self.layers, self._depth):
             x = layer(x, step)
         return self.norm(x)
 

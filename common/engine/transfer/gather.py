@@ -65,6 +65,6 @@ class GatheredPages:
         return pages.flatten(0, 2)
 
     def _start(self, layer: int, pages: Tensor) -> Callable[[], Tensor] | None:
-        if not len(pages) or layer == len(self._pool.layers):
+        if not len(pages) or layer == len(self._pool.layers) or self._pool.layout.layers[layer].drafts:
             return None
         return self._peers.start_gather(self._pool.paged(layer).index_select(0, pages))

@@ -81,6 +81,6 @@ def test_each_of_four_ranks_peaks_at_what_plan_says(tiny, tmp_path):
     finally:
         for file in tmp_path.glob("*.safetensors"):
             file.unlink()
-    planned = Planner(Assignment(Settings(model), ""), planned_tokens).weights(4, sharded=True)
+    planned = Planner(Assignment(Settings(model), ""), planned_tokens, "prefill").weights(4, sharded=True, decode=0)
     assert sum(planned) == pytest.approx(1.02 * GB, rel=0.02)
     assert [peak - base for peak, base in zip(peaks, idle, strict=True)] == pytest.approx(planned, rel=0.15)

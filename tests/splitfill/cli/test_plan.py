@@ -29,7 +29,7 @@ def config(tmp_path_factory):
 
 @cache
 def sizing(settings, module):
-    planner = Planner(Assignment(settings, ""), module.planned_tokens)
+    planner = Planner(Assignment(settings, ""), module.planned_tokens, module.__name__.partition("_")[0])
     return cache(lambda method, *arguments: getattr(planner, method)(*arguments))
 
 
