@@ -148,7 +148,7 @@ class Settings:
 
 _SECRETS = {each.name: variable_of(each.name) for each in fields(Settings) if "secret" in each.metadata}
 # Beside the layout, these change what fits on a card.
-SIZING_SETTINGS = ("max_model_len", "dtype", "indexer_dtype", "chunk_tokens", "prefix_cache", "revision")
+SIZING_SETTINGS = ("max_model_len", "dtype", "indexer_dtype", "chunk_tokens", "prefix_cache", "revision", "speculate")
 CLUSTER_PORTS = {"router": 8002, "prefill": 8003, "decode": 8004}
 
 

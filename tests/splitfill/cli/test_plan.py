@@ -49,13 +49,23 @@ def plan(model, cards, card_gb, **flags):
     ],
 )
 def test_published_models(config, name, cards, card_gb, flags, weights_gb, token_bytes):
-    found = plan(config(name), cards, card_gb)
-    assert found["command"] == ["splitfill", "serve", config(name), *flags.split()] and not found["notes"]
+    found = plan(config(name), cards, card_gb, speculate="off")
+    assert found["command"] == ["splitfill", "serve", config(name), *flags.split(), "--speculate", "off"]
+    assert not found["notes"]
     for worker in found["workers"].values():
         assert worker["weights_bytes"] == pytest.approx([weights_gb * GB] * len(worker["weights_bytes"]), rel=0.01)
     if token_bytes:  # the pool takes all but 4% of the card, and a few GB for the process and its steps
         left_gb = 0.96 * card_gb - weights_gb - found["workers"]["decode"]["kv_tokens"] * token_bytes / GB
         assert 2 < left_gb < 5
+
+
+def test_the_layer_for_drafts_is_counted(config):
+    """Its experts have 11.3e9 bytes, and the rest 0.47e9. Prefill leaves the experts out."""
+    drafting, plain = (plan(config("deepseek-v3.2"), 16, 141, speculate=way)["workers"] for way in ("auto", "off"))
+    for role, added_gb in ("prefill", 0.47), ("decode", 0.47 + 11.3 / 8):
+        added = drafting[role]["weights_bytes"][0] - plain[role]["weights_bytes"][0]
+        assert added == pytest.approx(added_gb * GB, rel=0.03)
+    assert drafting["decode"]["kv_tokens"] < plain["decode"]["kv_tokens"] * 61 / 62
 
 
 def test_eight_cards_only_score_with_deepseek_and_smaller_ones_cannot(config):

@@ -20,7 +20,8 @@ META = reference_backend(Device("meta"), torch.bfloat16)
     ("name", "ranks", "gigabytes"),
     [
         # Of routed experts 653.9e9 bytes, and of the rest 17.8e9 weights, 2.9e9 of which have 16 bits.
-        ("deepseek-v3.2", 8, 653.9 / 8 + 17.8 + 2.9),
+        # The layer for multi-token prediction adds 11.3e9 and 0.5e9 bytes.
+        ("deepseek-v3.2", 8, (653.9 + 11.3) / 8 + 17.8 + 2.9 + 0.5),
         ("llama-3.1-70b", 4, 2 * (56.4 / 4 + 14.2)),
         ("gpt-oss-120b", 2, 114.7 * 17 / 32 / 2 + 2 * 2.2),
         ("kimi-k2.5", 8, 1014.7 * 18 / 32 / 8 + 2 * 11.7),
@@ -28,7 +29,7 @@ META = reference_backend(Device("meta"), torch.bfloat16)
 )
 def test_a_rank_takes_the_published_tensors_in_the_formats_that_the_config_implies(tmp_path, name, ranks, gigabytes):
     checkpoint = Checkpoint(settings := Settings(published.write_config(tmp_path, name), shard_weights=True))
-    model = build_model(checkpoint, META.ops, settings, Shard(ranks - 1, ranks))
+    model = build_model(checkpoint, META.ops, settings, Shard(ranks - 1, ranks), "decode")
     tensors = {name: StoredTensor.whole(name, *header, fetch=None) for name, header in published.headers(name).items()}
     stored, implied = check_tensors(model, tensors)[1], stored_formats(model, checkpoint)
     matrices = [name for name, (source, *_) in model.sources.by_name.items() if len(source.shape) > 1]
