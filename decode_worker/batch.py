@@ -1,6 +1,6 @@
 """The requests of one decode rank: what each step runs of them, and what to retract when its pages run out."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from common.cache.prefix_cache import Match
@@ -9,9 +9,11 @@ from common.protocol.jobs import PROMPT, Job, Lease
 from common.protocol.messages import Cancel, Event, Fragment, KvFrame, Outcome, ProtocolError
 from common.protocol.records import Tokens
 from decode_worker.inbox import Held
+from decode_worker.ngram import Lookup
 from decode_worker.pages import DecodePages, PageTables
-from decode_worker.plan import Arrival, ChoiceId, Continuation, Plan, new_log
+from decode_worker.plan import PENDING, Arrival, ChoiceId, Continuation, Plan, new_log
 from decode_worker.reservation import ModelTraits, Reservation
+from decode_worker.speculation import Speculation
 
 # On each rank.
 MAX_CHOICES = 256
@@ -28,6 +30,9 @@ class _Choice:
     proven: int = 0  # positions whose KV is final, and on which a step has run without a fault
     has_run: bool = False
     steps_in_flight: int = 0
+    lookup: Lookup = field(default_factory=Lookup)
+    # What the step in flight runs after the log's last token.
+    drafts: Sequence[int] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +59,9 @@ class Batch:
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
         caching: bool,
+        speculation: Speculation | None = None,
     ) -> None:
+        self._speculation = speculation
         self.pages, self._intake, self._traits, self._emit, self._congested = pages, intake, traits, emit, congested
         self._caching = caching and traits.layout.window_bytes(WHOLE) > 0
         # Those that run, and those that have a reservation.
@@ -64,6 +71,7 @@ class Batch:
         self._ended: list[ChoiceId] = []
         # Whether its choices wait for the pages that a step in flight may free.
         self._starved = False
+        self._drafts_in_flight = False
 
     @property
     def leases(self) -> Collection[Lease]:
@@ -82,6 +90,11 @@ class Batch:
             else sum(choice.length for choice in holder.choices.values())
             for holder in self._holders.values()
         )
+
+    @property
+    def speculates(self) -> bool:
+        """Whether a step has drafts, or the next one should. Drafts follow the last token, so such steps run alone."""
+        return self._drafts_in_flight or bool(self._drafts(self._ready() if self._may_draft else []))
 
     def match(self, job: Job) -> Match:
         """Only a shipment starts a job, so one that gets no token from prefill is left a position to wait for."""
@@ -177,6 +190,8 @@ class Batch:
         self._arrivals, self._ended = [], []
         if not (ready or plan.copies or plan.arrivals or plan.dropped or plan.ended):
             return None
+        if self._may_draft and not self.pages.steps_in_flight:
+            self._draft(ready)
         self.pages.launched()
         plan.continuations = [self._continue(choice) for choice in ready]
         return plan
@@ -184,18 +199,61 @@ class Batch:
     def record(self, plan: Plan, results: Sequence[Fragment | Event]) -> None:
         """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
         faulty = {result.lease for result in results if isinstance(result, Event)}
+        drafted: dict[_Choice, dict[int, Fragment]] = {}
         for continuation in plan.continuations:
             if choice := self._choice(continuation.job.lease, continuation.choice):
                 choice.steps_in_flight -= 1
+                if choice.drafts:
+                    drafted[choice] = {}
+                    choice.tokens[choice.length : choice.stored] = PENDING
                 if choice.job.lease not in faulty:
-                    self._prove(choice, continuation.positions.stop)
+                    self._prove(choice, continuation.positions.stop - len(choice.drafts))
         for result in results:
             if isinstance(result, Event):
                 if result.choice is None or self._choice(result.lease, result.choice):
                     self.fail(result.lease, result.message)
             elif choice := self._choice(result.lease, result.choice):
-                self._append(choice, result)
+                if choice.drafts:
+                    drafted[choice][result.positions.start] = result
+                else:
+                    self._append(choice, result)
+        for choice, draws in drafted.items():
+            self._commit(choice, draws)
+        self._drafts_in_flight = False
         self.pages.collected()
+
+    @property
+    def _may_draft(self) -> bool:
+        return bool(self._speculation and self._speculation.suits(self.choices))
+
+    def _drafts(self, ready: Sequence[_Choice]) -> dict[_Choice, list[int]]:
+        if not (speculation := self._speculation) or not ready:
+            return {}
+        chances = [speculation.ngram_chances(each.job, each.lookup, each.tokens, each.length) for each in ready]
+        counts = zip(ready, speculation.counts(chances), strict=True)
+        return {choice: choice.lookup.draft(choice.tokens, count) for choice, count in counts if count}
+
+    def _draft(self, ready: Sequence[_Choice]) -> None:
+        """Nothing is retracted to make room for drafts."""
+        drafts = self._drafts(ready)
+        if drafts and self.pages.can_extend([(each.tables, each.length + len(drafts.get(each, ()))) for each in ready]):
+            self._drafts_in_flight = True
+            for choice, tokens in drafts.items():
+                choice.drafts = choice.tokens[choice.length : choice.length + len(tokens)] = tokens
+
+    def _commit(self, choice: _Choice, draws: Mapping[int, Fragment]) -> None:
+        """Keeps each draw whose row saw only tokens that were drawn. Later steps overwrite the other rows' KV."""
+        assert self._speculation
+        drafts, choice.drafts = choice.drafts, ()
+        self._speculation.drafted += len(drafts)
+        for draft in (*drafts, None):
+            if self._choice(choice.job.lease, choice.index) is not choice or choice.length not in draws:
+                return
+            choice.stored = choice.proven = choice.length
+            self._append(choice, draws[choice.length])
+            if choice.tokens[choice.length - 1] != draft:
+                return
+            self._speculation.accepted += 1
 
     def _choice(self, lease: Lease, index: int) -> _Choice | None:
         holder = self._holders.get(lease)
@@ -279,11 +337,11 @@ class Batch:
 
     def _reach(self, choice: _Choice) -> int:
         """The positions that need pages for its next step."""
-        return choice.length + choice.steps_in_flight + self._traits.block_tokens
+        return choice.length + choice.steps_in_flight + len(choice.drafts) + self._traits.block_tokens
 
     def _continue(self, choice: _Choice) -> Continuation:
         copies = self.pages.extend(choice.tables, self._reach(choice))
-        positions = range(choice.stored, choice.length + choice.steps_in_flight)
+        positions = range(choice.stored, choice.length + choice.steps_in_flight + len(choice.drafts))
         choice.stored, choice.has_run = positions.stop, True
         choice.steps_in_flight += 1
         return Continuation(choice.job, choice.index, positions, choice.tokens, choice.tables.by_window, copies)

@@ -15,12 +15,16 @@ from common.engine.pool import KvPool
 from common.protocol.messages import Identity
 from decode_worker.reservation import ModelTraits
 from decode_worker.sizing import pool_size
+from decode_worker.speculation import Speculation
 from decode_worker.strategies import Strategy
 from decode_worker.strategies.denoiser import Denoiser
 from decode_worker.strategies.diffusion import DiffusionDecoding
 from decode_worker.strategies.plain import PlainDecoding
 from splitfill.errors import StartupError
-from splitfill.settings import Assignment
+from splitfill.settings import Assignment, Settings
+
+# What drafts must promise. A step that has them does not overlap another, so they must make up for that too.
+_GAIN, _GAIN_WITH_OVERLAP = 1.03, 1.3
 
 
 class DecodeParts(NamedTuple):
@@ -30,6 +34,7 @@ class DecodeParts(NamedTuple):
     traits: ModelTraits
     # By window: the pages that choices may be given.
     pages: dict[int, int]
+    speculation: Speculation | None
 
 
 def open_decode(assignment: Assignment) -> DecodeParts:
@@ -55,7 +60,21 @@ def open_decode(assignment: Assignment) -> DecodeParts:
         engine = Engine(backend, model, pool, graph_tokens=longest)
         strategy = PlainDecoding(engine)
     identity = engine.identity(checkpoint, settings, -(-tokens[WHOLE] // page_slots), page_slots)
-    return DecodeParts(engine, strategy, identity, ModelTraits(layout, model.prefill_tokens, canvas), pages)
+    traits = ModelTraits(layout, model.prefill_tokens, canvas)
+    return DecodeParts(engine, strategy, identity, traits, pages, _speculation(settings, engine, traits))
+
+
+def _speculation(settings: Settings, engine: Engine, traits: ModelTraits) -> Speculation | None:
+    unfit = "denoises whole blocks" if traits.block_tokens else ""
+    unfit = "has recurrent layers, whose state cannot go back" if traits.layout.recurrent_heads else unfit
+    if settings.speculate == "off" or (unfit and settings.speculate == "auto"):
+        return None
+    if unfit:
+        raise StartupError(f"--speculate is {settings.speculate}, but {settings.model} {unfit}. Leave it out.")
+    overlaps = engine.device.is_card if settings.overlap is None else settings.overlap
+    # With experts, a row also brings weights of its own to read.
+    step_rows = engine.backend.limits.step_rows / (4 if engine.model.experts else 1)
+    return Speculation(step_rows, _GAIN_WITH_OVERLAP if overlaps else _GAIN)
 
 
 def _check_same_bits(assignment: Assignment, model: Model) -> None:

@@ -27,7 +27,10 @@ class Arrival(NamedTuple):
 
 
 class Continuation(NamedTuple):
-    """One choice in a step: it stores KV for `positions`, and goes on from their end."""
+    """One choice in a step: it stores KV for `positions`, and goes on from their end.
+
+    In plain decoding, all positions but the first hold drafts, and each position has a draw.
+    """
 
     job: Job
     choice: int
@@ -56,9 +59,9 @@ class Plan:
 class GroupPlan(NamedTuple):
     # By rank, for those that have any work. A rank above 0 is sent its own alone.
     plans: Mapping[int, Plan]
-    # The number of continuations on each rank.
+    # The number of rows on each rank; in diffusion, of continuations.
     batch_sizes: Sequence[int]
-    # Of all continuations, rank by rank, since divided MLPs see them all. Empty if none has one.
+    # Of all rows, rank by rank, since divided MLPs see them all. Empty if none has one.
     adapters: Sequence[str] = ()
 
 
@@ -102,7 +105,7 @@ class PlanCodec:
                 tables={window: pb.PageTable(pages=table) for window, table in tables.items()},
                 copies=_write_copies(copies),
             )
-            self._sent[job.lease, choice] = positions.stop - 1  # the last may have been PENDING
+            self._sent[job.lease, choice] = min(positions.start, positions.stop - 1)  # PENDING and drafts may change
         self._writer.retain({lease for lease, _ in self._sent})
         return message.SerializeToString()
 

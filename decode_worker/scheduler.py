@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from common.protocol.jobs import Job, Lease
@@ -10,6 +11,7 @@ from decode_worker.batch import Batch
 from decode_worker.pages import DecodePages
 from decode_worker.plan import GroupPlan
 from decode_worker.reservation import ModelTraits
+from decode_worker.speculation import Speculation
 
 # Sending a job away from its prefix must spare a step this many tokens for each token that has to be shipped again.
 _AFFINITY = 4
@@ -29,9 +31,11 @@ class DecodeScheduler:
         emit: Callable[[Job, Event | Fragment], None],
         congested: Callable[[Job], bool],
         caching: bool = True,
+        speculation: Speculation | None = None,
     ) -> None:
         self._emit = emit
-        self.batches = [Batch(pages, intake, traits, emit, congested, caching) for pages, intake in pools]
+        self.batches = [Batch(pages, intake, traits, emit, congested, caching, speculation) for pages, intake in pools]
+        self._speculation, self._in_blocks = speculation, traits.block_tokens > 0
         self._waiting: list[Job] = []  # oldest first
 
     def add(self, job: Job) -> None:
@@ -68,7 +72,10 @@ class DecodeScheduler:
         """Each count of pages is that of the rank that has most."""
         running = sum(len(batch.leases) for batch in self.batches)
         cached = max(batch.pages.cache.idle_pages for batch in self.batches)
-        return Load(running, len(self._waiting), max(batch.pages.used for batch in self.batches), cached)
+        load = Load(running, len(self._waiting), max(batch.pages.used for batch in self.batches), cached)
+        if speculation := self._speculation:
+            return load._replace(drafted_tokens=speculation.drafted, accepted_tokens=speculation.accepted)
+        return load
 
     def receive(self, item: Fragment | KvFrame, rank: int = 0) -> None:
         """Takes what prefill shipped: scores, which all come to rank 0, or a frame that has reached `rank`."""
@@ -76,11 +83,17 @@ class DecodeScheduler:
             batch.receive(item)
 
     def plan(self) -> GroupPlan | None:
+        if any(batch.pages.steps_in_flight for batch in self.batches) and any(each.speculates for each in self.batches):
+            self._admit()
+            return None
         batches = self.batches
         plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan())}
         self._admit()
-        sizes = [len(plans[rank].continuations) if rank in plans else 0 for rank in range(len(batches))]
-        adapters = [each.job.adapter for rank in sorted(plans) for each in plans[rank].continuations]
+        rows: list[list[str]] = [[] for _ in self.batches]  # the adapter of each
+        for rank, plan in plans.items():
+            for each in plan.continuations:
+                rows[rank] += [each.job.adapter] * (1 if self._in_blocks else len(each.positions))
+        sizes, adapters = list(map(len, rows)), list(chain.from_iterable(rows))
         return GroupPlan(plans, sizes, adapters if any(adapters) else ()) if plans else None
 
     def record(self, step: GroupPlan, results: Iterable[Fragment | Event]) -> None:

@@ -60,7 +60,9 @@ class _DecodeLeader:
             allocators = {window: PageAllocator(count, identity.page_tokens) for window, count in pool.pages.items()}
             pools.append(RankPool(DecodePages(traits.layout, allocators), pool.intake))
         caching = self._assignment.settings.prefix_cache
-        self._scheduler = DecodeScheduler(pools, traits, worker.emit, worker.congested, caching)
+        self._scheduler = DecodeScheduler(
+            pools, traits, worker.emit, worker.congested, caching, self._parts.speculation
+        )
         return self._scheduler
 
     def _hear(self, rank: int, status: pb.RankStatus) -> None:

@@ -171,6 +171,9 @@ class Load(NamedTuple):
     ranks: tuple[dict[str, float], ...] = ()
     update_error: str = ""
     failed_stamp: int = 0
+    # Since the worker started: the drafts that it ran, and those that stood.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def not_finite(lease: Lease, position: int) -> Event:

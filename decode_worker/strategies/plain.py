@@ -1,4 +1,4 @@
-"""One token for each choice in each step."""
+"""A row and a draw for each choice in each step, and one more of both for each of its drafts."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,32 +32,38 @@ class PlainDecoding:
         adapters: Sequence[str] = (),
     ) -> Callable[[], Results]:
         engine = self._engine
-        tokens, sequences, readouts = self._input_tokens(own), [], []
-        for row, (job, choice, positions, log, pages, *_) in enumerate(own):
+        tokens, sequences, readouts = self._input_tokens(own), list[SequenceRows](), list[Readout]()
+        self._drawn_rows = {}
+        for job, choice, positions, log, pages, *_ in own:
             state = StatePages(*pages.get(RECURRENT, ()), *pages.get(RECURRENT, ()))  # in place
             sequences.append(
                 SequenceRows(positions, positions.stop, (), window_pages=pages, state=state, adapter=job.adapter)
             )
-            predicted = range(positions.stop, positions.stop + 1)
-            readouts.append(Readout(job, choice, range(row, row + 1), predicted, log, job.output_scoring))
+            self._drawn_rows[job.lease, choice] = len(readouts)
+            for row, at in enumerate(positions, len(readouts)):
+                readouts.append(
+                    Readout(job, choice, range(row, row + 1), range(at + 1, at + 2), log, job.output_scoring)
+                )
         exchange = engine.exchange(peers, batch_sizes, ((adapter, 1) for adapter in adapters))
         hidden = engine.forward(sequences, tokens, exchange=exchange)
         head = engine.head.launch(hidden, tokens, readouts)
         self._drawn = head.drawn
-        self._drawn_rows = {(each.job.lease, each.choice): row for row, each in enumerate(own)}
+        first_rows = set(self._drawn_rows.values())
+        # A draft's fault is none of its choice's. If the draft stands, the next step meets the fault again.
         return lambda: [
             result._replace(choice=readout.choice) if isinstance(result, Event) else result
             for readout, result in head.collect()
+            if not isinstance(result, Event) or readout.rows.start in first_rows
         ]
 
     def forget(self, ended: Sequence[ChoiceId]) -> None:
         """Nothing is kept beyond the next step."""
 
     def _input_tokens(self, own: Sequence[Continuation]) -> Tensor:
-        known = np.array([each.tokens[each.positions.start] for each in own], np.int64)
+        known = np.array([each.tokens[at] for each in own for at in each.positions], np.int64)
         tokens = self._engine.device.to_device(known)
         pending = np.flatnonzero(known == PENDING)
-        if len(pending):
+        if len(pending):  # a step that overlaps another has no drafts, so it has a row for each choice
             sources = [self._drawn_rows[own[row].job.lease, own[row].choice] for row in pending.tolist()]
             rows, drawn_rows = self._engine.device.to_device(np.array([pending, sources]))
             # A draw that failed is -1. Its choice ends when that step is read; until then any token will do.

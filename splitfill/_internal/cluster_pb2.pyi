@@ -1068,6 +1068,8 @@ class Load(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     UPDATE_ERROR_FIELD_NUMBER: _builtins.int
     FAILED_STAMP_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_pages_used: _builtins.int
@@ -1079,6 +1081,8 @@ class Load(_message.Message):
     update_error: _builtins.str
     """Why it cannot apply an entry, and that entry's stamp."""
     failed_stamp: _builtins.int
+    drafted_tokens: _builtins.int
+    accepted_tokens: _builtins.int
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankWork]: ...
     def __init__(
@@ -1093,10 +1097,12 @@ class Load(_message.Message):
         ranks: _abc.Iterable[Global___RankWork] | None = ...,
         update_error: _builtins.str = ...,
         failed_stamp: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "failed_stamp", b"failed_stamp", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "ranks", b"ranks", "running", b"running", "update_error", b"update_error", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "draining", b"draining", "failed_stamp", b"failed_stamp", "kv_pages_cached", b"kv_pages_cached", "kv_pages_used", b"kv_pages_used", "progress", b"progress", "ranks", b"ranks", "running", b"running", "update_error", b"update_error", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

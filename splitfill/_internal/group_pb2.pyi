@@ -528,7 +528,7 @@ class DecodePlan(_message.Message):
 
     @_builtins.property
     def batch_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The number of continuations on each rank of the group."""
+        """The number of rows on each rank of the group; in diffusion, of continuations."""
 
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]:

@@ -30,7 +30,9 @@ def state(values):
 
 
 def draw(digest, seed, choice):
-    return (digest + 7919 * seed + 104729 * choice) % 1009 % VOCABULARY
+    """A third of the seeds mostly draw one token, so that drafts stand."""
+    noise = (digest + 7919 * seed + 104729 * choice) % 1009
+    return seed % 5 if seed % 3 == 0 and noise % 7 else noise % VOCABULARY
 
 
 def mark(weights, adapter):

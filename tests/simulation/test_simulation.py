@@ -17,7 +17,7 @@ def test_every_request_ends_once_with_the_right_values(first_seed):
     exercised += ["decode steps that overflowed", "attempts inside a block"]
     exercised += ["updates under running jobs", "leases that kept their KV", "workers that had to catch up"]
     exercised += ["choices of several versions", "finished with an adapter", "requests that a pause held"]
-    exercised += ["aborts by a trainer"]
+    exercised += ["aborts by a trainer", "drafts that stood", "drafts that fell"]
     assert all(counts[name] >= 10 for name in [*exercised, "cached rows", "states from snapshots", "finished"]), counts
 
 

@@ -14,6 +14,7 @@ from decode_worker.pages import DecodePages
 from decode_worker.plan import PENDING
 from decode_worker.reservation import ModelTraits
 from decode_worker.scheduler import DecodeScheduler, RankPool
+from decode_worker.speculation import Speculation
 from prefill_worker.plan import PlanCodec
 from prefill_worker.prompt import StepLimits
 from prefill_worker.runner import readouts_of
@@ -166,7 +167,9 @@ class DecodeWorker(Worker):
             RankPool(DecodePages(world.traits.layout, rank.pools), f"{address}/{number}" if number else "")
             for number, rank in enumerate(self.ranks)
         ]
-        self.adopt(DecodeScheduler(pools, world.traits, self.emit, self.congested, world.caching))
+        may_draft = not (world.traits.block_tokens or self.states) and world.random.random() < 0.8
+        self.speculation = Speculation(world.random.choice([6, 100, 1000])) if may_draft else None
+        self.adopt(DecodeScheduler(pools, world.traits, self.emit, self.congested, world.caching, self.speculation))
 
     def admitted(self, job, cached_tokens):
         super().admitted(job, cached_tokens)
@@ -219,7 +222,8 @@ class DecodeRank:
     def execute(self, group, eras, mark):
         group = self.codecs[1].read(self.codecs[0].write(group)) if self.number else group
         step = group.plans.get(self.number, decode_plan.Plan())
-        assert len(step.continuations) == group.batch_sizes[self.number]
+        rows = sum(1 if self.world.traits.block_tokens else len(each.positions) for each in step.continuations)
+        assert rows == group.batch_sizes[self.number]
         self.pool.copy(step.copies)
         self.world.counts["cached pages that decode copied"] += len(step.copies)
         for frame, pages in step.arrivals:
@@ -228,16 +232,27 @@ class DecodeRank:
                 self.pools[stack.window].write(eras[frame.lease], pages, position, value)
         for copy in (copy for each in step.continuations for copy in each.copies):
             self.pools[copy.window].copy([copy])
-        results = [self._continue(each, eras[each.job.lease], mark(each.job)) for each in step.continuations]
+        results = [
+            result
+            for each in step.continuations
+            for at, row in enumerate(self._rows(each))
+            if isinstance(result := self._continue(row, eras[each.job.lease], mark(each.job), at > 0), Fragment)
+            or not at
+        ]
         if any(group.batch_sizes):
             yielded = [each for each in results if isinstance(each, Fragment) and each.positions]
             self.drawn = {(each.lease, each.choice): int(each.records["token_ids"][-1]) for each in yielded}
         return results
 
-    def _continue(self, continuation, era, mark):
+    def _rows(self, continuation):
+        if self.world.traits.block_tokens:
+            return [continuation]
+        return [continuation._replace(positions=range(at, at + 1)) for at in continuation.positions]
+
+    def _continue(self, continuation, era, mark, is_draft):
         (job, choice, positions, log, pages, _), traits = continuation, self.world.traits
         paged = [(self.pools[window], pages[window]) for window in traits.layout.windows]
-        if job.lease in self.not_finite or self.world.overflows(job):
+        if job.lease in self.not_finite or (not is_draft and self.world.overflows(job)):
             self.not_finite.add(job.lease)
             for (pool, table), position in product(paged, positions):
                 pool.write(era, table, position, NOISE)

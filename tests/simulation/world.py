@@ -264,6 +264,8 @@ class World:
             pools = [rank.pool for rank in worker.ranks] if isinstance(worker, DecodeWorker) else [worker.pool]
             assert load.kv_pages_cached == max(pool.used for pool in pools)
             assert self.caching or not load.kv_pages_cached
+            self.counts["drafts that stood"] += load.accepted_tokens
+            self.counts["drafts that fell"] += load.drafted_tokens - load.accepted_tokens
             worker.scheduler.flush_cache()
             assert worker.pool.free == worker.pool.total
             assert not (worker.states and worker.states.used)

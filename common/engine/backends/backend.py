@@ -34,6 +34,8 @@ class Limits:
     largest_head_dim: int | None = None
     # Whether prefill runs its small steps as graphs too. They are common where prompts share a cached prefix.
     prefill_graphs = True
+    # The rows whose arithmetic takes as long as reading the weights does.
+    step_rows = 6
 
 
 class CardLimits(Limits):
@@ -44,6 +46,7 @@ class CardLimits(Limits):
     selection_bytes = 128 << 20
     largest_head_dim = 512
     prefill_graphs = False
+    step_rows = 100
 
 
 class Backend(NamedTuple):

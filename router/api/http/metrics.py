@@ -64,3 +64,9 @@ class Metrics(Collector):
             for peer in dispatcher.fleet.peers:
                 gauge.add_metric([peer.role, peer.address], read(peer))
             yield gauge
+        for name, meaning in (("drafted_tokens", "Drafts that it ran."), ("accepted_tokens", "Drafts that stood.")):
+            counter = CounterMetricFamily(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
+            for peer in dispatcher.fleet.peers:
+                if peer.role == "decode" and peer.send:
+                    counter.add_metric([peer.role, peer.address], getattr(peer.load, name))
+            yield counter
