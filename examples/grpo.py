@@ -72,7 +72,6 @@ def main(model=MODEL, steps=STEPS):
             bf16=False,
             model_init_kwargs={"dtype": "float32"},
             disable_dropout=True,
-            activation_checkpointing=False,
             logging_steps=1,
             disable_tqdm=True,
             save_strategy="no",

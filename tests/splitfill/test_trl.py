@@ -82,7 +82,9 @@ def test_rollouts_come_from_the_trainers_weights(server, tmp_path, prompts):
     assert_learned(trainer.model, server.model)
     assert_serves(server.client, trainer.model, "step-3")
     tokenizer = trainer.processing_class
-    texts = PLAIN if prompts is PLAIN else tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, tokenize=False)
+    texts = (
+        PLAIN if prompts is PLAIN else tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, tokenize=False)
+    )
     for result in trainer.seen:
         assert all(ids in tokenizer(texts)["input_ids"] for ids in result["prompt_ids"])
         assert len(set(map(tuple, result["completion_ids"]))) == 4
@@ -201,8 +203,16 @@ def test_the_tensors_are_the_checkpoints(tiny, family):
     ("family", "dtype", "settings"),
     [
         ("llama", torch.bfloat16, {"target_modules": ["q_proj", "up_proj"]}),
-        ("llama", torch.float32, {"use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": TOKENS[:1]}),
-        ("qwen3-moe", torch.float32, {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        (
+            "llama",
+            torch.float32,
+            {"use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": TOKENS[:1]},
+        ),
+        (
+            "qwen3-moe",
+            torch.float32,
+            {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        ),
     ],
     ids=["bfloat16", "dora", "experts"],
 )

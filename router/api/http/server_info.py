@@ -6,12 +6,15 @@ from fastapi import FastAPI, Response
 
 from router.api.http.transport import json_response
 from router.requests.calls import Calls
+from router.updates.cluster import MOST_ADAPTERS
 from splitfill.settings import Settings
 
 # The vLLM whose replies ours follow. TRL asks for sampling masks only if /version says 0.28 or more.
 _VLLM_VERSION = "0.32.0"
 # A broadcast of weights reaches a cluster through one process, however many ranks it has.
 _RECEIVERS = 1
+# Any rank is taken, but TRL wants a number.
+_LORA_LIMITS = {"max_loras": MOST_ADAPTERS, "max_lora_rank": 2**31 - 1}
 
 
 def add_routes(app: FastAPI, calls: Calls, settings: Settings) -> None:
@@ -59,7 +62,7 @@ def _server_info(calls: Calls, settings: Settings) -> dict[str, Any]:
                 "enable_sleep_mode": False,
             },
             "parallel_config": {"data_parallel_size": _RECEIVERS, "world_size": _RECEIVERS},
-            "lora_config": None,
+            "lora_config": _LORA_LIMITS if settings.allow_updates else None,
             "weight_transfer_config": None,  # vLLM's own NCCL transfer
         },
     }
