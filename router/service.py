@@ -105,6 +105,7 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
         vocabulary,
         template,
         denoises,
+        settings.allow_updates,
         logprobs_mode=settings.logprobs_mode,
         temper_prompt_logprobs=settings.temper_prompt_logprobs,
         return_sampling_mask=settings.return_sampling_mask,

@@ -81,6 +81,7 @@ class ServedModel:
     chat_template: ChatTemplate | None = None
     # Whether it makes blocks of tokens by denoising, on a schedule of its own.
     denoises: bool = False
+    may_load_adapters: bool = False
     # The flags of these names, for OpenAI's and vLLM's routes.
     logprobs_mode: LogprobsMode = "raw_logprobs"
     temper_prompt_logprobs: bool = False
@@ -235,7 +236,7 @@ class _JobMaker:
 def truncates(sampling: Any, model: ServedModel) -> bool:
     """Whether a token is drawn from fewer ids than all. `sampling` has a value for each of these settings."""
     greedy = sampling.temperature < _COLDEST
-    return greedy or 0 < sampling.top_k < model.vocab_size or sampling.top_p < 1 or sampling.min_p > 0
+    return bool(greedy or 0 < sampling.top_k < model.vocab_size or sampling.top_p < 1 or sampling.min_p > 0)
 
 
 def within(name: str, value: float, low: float, high: float) -> None:

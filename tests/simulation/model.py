@@ -1,5 +1,8 @@
-"""A fake model. A position's KV is a digest of all KV before it, and its score is made from that digest,
-so a score names its request and its position, and one wrong page or shifted row changes it."""
+"""A fake model. A position's KV is a digest of its salt and all KV before it, and its score is made from that
+digest, so a score names its request and its position, and one wrong page or shifted row changes it. Weights and
+adapters shift the scores alone, so that a choice has the same tokens wherever an update falls."""
+
+import zlib
 
 import numpy as np
 
@@ -13,14 +16,12 @@ LAYERS = 2
 _MODULUS = 2**31 - 1
 
 
-def kv(context_sum, token, position):
-    return (context_sum * 48271 + (token + 1) * 69621 + position * 16807) % _MODULUS
-
-
-def digests(tokens):
-    values = []
-    for position, token in enumerate(tokens):
-        values.append(kv(sum(values), int(token), position))
+def digests(job, tokens, before=()):
+    """The KV of a sequence: `before`, and then that of `tokens`."""
+    values, total = list(before), sum(before) + zlib.crc32(job.cache_salt.encode())
+    for position, token in enumerate(tokens, len(values)):
+        values.append((total * 48271 + (int(token) + 1) * 69621 + position * 16807) % _MODULUS)
+        total += values[-1]
     return values
 
 
@@ -32,20 +33,30 @@ def draw(digest, seed, choice):
     return (digest + 7919 * seed + 104729 * choice) % 1009 % VOCABULARY
 
 
-def records(columns: Columns, rows):
+def mark(weights, adapter):
+    return zlib.crc32(f"{weights}+{adapter}".encode())
+
+
+def mark_of(version):
+    """Updates are named DIGEST#STAMP."""
+    label, _, adapter = version.partition("+")
+    return mark(label.partition("#")[0] if "#" in label else "", adapter)
+
+
+def records(columns: Columns, rows, mark):
     """`rows` are pairs: the digest of the position before, and the token."""
     result = np.zeros(len(rows), columns.dtype)
     result["token_ids"] = [token for _, token in rows]
     for offset, name in enumerate(columns.dtype.names[1:]):
-        values = np.array([(digest + token + offset) % 2**20 for digest, token in rows])
+        values = np.array([(digest + token + offset + mark) % 2**20 for digest, token in rows])
         result[name] = values if result[name].ndim == 1 else values[:, None]
     return result
 
 
-def continue_from(tokens, values, sampling, choice, count):
+def continue_from(job, values, choice, count):
     """The next (digest, token) pairs after a sequence whose KV is `values`."""
-    values, rows = list(values), []
-    for position in range(len(tokens), len(tokens) + count):
-        rows.append((values[-1], draw(values[-1], sampling.seed, choice)))
-        values.append(kv(sum(values), rows[-1][1], position))
+    rows = []
+    for _ in range(count):
+        rows.append((values[-1], draw(values[-1], job.sampling.seed, choice)))
+        values = digests(job, [rows[-1][1]], values)
     return rows

@@ -2,27 +2,31 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from common.net.links import Outbox
 from common.protocol.messages import Event, Fragment, Identity, Outcome
 from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet, Peer
-from splitfill.errors import UnavailableError
+from splitfill.errors import AbortedError, NotFoundError, UnavailableError
 from tests.simulation import model
 from tests.simulation.clients import LONGEST, Client, random_job
 from tests.simulation.streams import Stream
+from tests.simulation.trainer import Trainer
 from tests.simulation.workers import DecodeWorker, PrefillGroup, ProcessDiedError, traits
 
 MOST_ACTIONS = 200_000
-FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "router"]
+FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "flush", "router"]
 
 
 class World:
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.counts, self.now_s = Counter(), 0.0
-        self.traits = traits(blocks=chance.random() < 0.3, recurrent=chance.random() < 0.4)
+        self.traits = traits(
+            blocks=chance.random() < 0.3, windowed=chance.random() < 0.6, recurrent=chance.random() < 0.4
+        )
         self.depth, self.caching = chance.choice([1, 2]), chance.random() < 0.75
         self.disorder = chance.choice([0, 0.3, 1])
         # With a deadly request about, nothing else goes wrong, and all the others must survive it.
@@ -30,6 +34,9 @@ class World:
         self.congestion_bytes, self.batch_bytes = chance.choice([1, 300, 2000]), chance.choice([1, 500, 10**6])
         large = 2000 if self.deadly else chance.choice([LONGEST, LONGEST + 9, 100, 2000])
         self.faults_left = 0 if self.deadly else chance.choice([0, 3, 12])
+        self.trainer, self.changes_left = Trainer(self), 0 if self.deadly else chance.choice([0, 0, 4, 16])
+        self.updatable = bool(self.changes_left)
+        self.blocks_to_cut = 0 if self.deadly else chance.choice([0, 3])
         self.workers = {f"prefill-{n}": None for n in range(chance.randint(1, 2))}
         self.workers |= {f"decode-{n}": None for n in range(chance.randint(1, 2))}
         # The first worker of each role has room for any request. The second may be too small for some.
@@ -42,6 +49,9 @@ class World:
             self._start_router(address)
         self.streams, self.in_transit, self.clients = [], [], []
         self.requests_left = chance.randint(1, 14)
+        # Few at a time, they find in the caches what those before them have left.
+        self.most_clients = chance.choice([1, 3, 14, 14])
+        self.overflowed = set()  # requests
 
     def run(self):
         for _ in range(MOST_ACTIONS):
@@ -49,8 +59,13 @@ class World:
             if self.faults_left and self.clients and self.random.random() < 0.03:
                 self.faults_left -= 1
                 self._fault()
+            elif self.changes_left and self.random.random() < 0.03:
+                self.changes_left -= 1
+                self.trainer.act(self.random.choice(list(self.routers.values())))
             elif actions:
                 self.random.choice(actions)()
+            elif self.trainer.resume():
+                pass
             elif self.away:
                 self._check_placement()
                 self.away.clear()
@@ -68,6 +83,14 @@ class World:
     def new_outbox(self, on_relief=lambda: None):
         return Outbox(on_relief, self.congestion_bytes, self.batch_bytes)
 
+    def overflows(self, job):
+        """Whether this decode step computes NaN, although another request with the same tokens will not."""
+        if self.deadly or self.random.random() > 0.004:
+            return False
+        self.counts["decode steps that overflowed"] += 1
+        self.overflowed.add(job.lease.request)
+        return True
+
     def ship(self, sender, address, item):
         size_bytes = item.size_bytes if isinstance(item, Fragment) else 64 + item.data.nbytes
         name, _, rank = address.partition("/")
@@ -82,7 +105,8 @@ class World:
         self.in_transit += [(sender, receiver, item)] * copies
 
     def _actions(self):
-        actions = [self._submit] if self.requests_left else []
+        has_room = sum(not client.gone for client in self.clients) < self.most_clients
+        actions = [self._submit] if self.requests_left and has_room else []
         actions += [self._deliver] * min(len(self.in_transit), 6)
         actions += [client.read for client in self.clients if client.unread]
         for stream in self.streams:
@@ -92,6 +116,7 @@ class World:
                 actions += [] if address in self.away else [partial(self._start_worker, address)]
                 continue
             actions += [worker.launch] if worker.can_plan else []
+            actions += [worker.apply] if worker.can_apply else []
             actions += [partial(self._run_step, worker)] if worker.launched else []
             actions += [worker.collect] if worker.finished else []
             actions += worker.actions() if isinstance(worker, DecodeWorker) else []
@@ -126,6 +151,7 @@ class World:
             special = model.DEADLY_TOKEN
         job = random_job(self.random, len(self.clients), self.clients, special)
         dispatcher = self.random.choice(list(self.routers.values()))
+        job = replace(job, adapter=self.random.choice(["", *dispatcher.fleet.ledger.adapter_names()]))
         self.clients.append(Client(job, self.random.choice([None, None, "c", "ab"]), dispatcher))
         dispatcher.submit([self.clients[-1].request])
 
@@ -134,6 +160,14 @@ class World:
         for peer in peers:  # as if it had met them before
             peer.identity = Identity({}, self.pool_sizes[peer.address], 1, self.traits.prefill_tokens)
         self.routers[address] = Dispatcher(Fleet({}, peers, self.caching), address, 100, 3 if self.deadly else 50)
+        self.routers[address].updatable = self.updatable
+        self.routers[address].on_abort = partial(self._abort, self.routers[address])
+
+    def _abort(self, dispatcher, _):
+        for client in self.clients:
+            if client.dispatcher is dispatcher and not client.gone:
+                self.counts["aborts by a trainer"] += not client.request.ended
+                dispatcher.abort(client.request)
 
     def _start_worker(self, address):
         self.pool_tokens = self.pool_sizes[address]  # read by the worker's constructor
@@ -209,16 +243,27 @@ class World:
             assert client.gone
             if model.DEADLY_TOKEN in tokens:
                 assert isinstance(error, UnavailableError) and client.request.worker_losses == 4
+            elif isinstance(error, AbortedError):
+                assert not client.request.prompt.complete
+            elif isinstance(error, NotFoundError):
+                assert client.job.adapter
             elif model.NAN_TOKEN in tokens:
-                assert not client.reader.done and (error is None or "NaN" in str(error))
+                aborted = set(client.request.finish_reasons.values()) == {"abort"} and not client.request.output_tokens
+                assert (aborted or not client.reader.done) and (error is None or "NaN" in str(error))
+            elif error and client.request.id in self.overflowed:
+                assert "NaN" in str(error)
             else:
                 assert error is None, f"{client.request.id} failed: {error}"
+            self.counts["choices of several versions"] += client.changes
+            self.counts["finished with an adapter"] += client.reader.done and bool(client.job.adapter)
             self.counts["finished"] += client.reader.done
             self.counts["retractions"] += client.request.retractions
         for worker in self.workers.values():
             load = worker.scheduler.load()
             assert (load.running, load.waiting, load.kv_pages_used) == (0, 0, 0), f"{worker.address} kept {load}"
-            assert worker.pool.free + load.kv_pages_cached == worker.pool.total
+            pools = [rank.pool for rank in worker.ranks] if isinstance(worker, DecodeWorker) else [worker.pool]
+            assert load.kv_pages_cached == max(pool.used for pool in pools)
+            assert self.caching or not load.kv_pages_cached
             worker.scheduler.flush_cache()
             assert worker.pool.free == worker.pool.total
             assert not (worker.states and worker.states.used)
@@ -226,6 +271,10 @@ class World:
                 worker.check_empty()
         for dispatcher in self.routers.values():
             assert not any(peer.leases or peer.leased_tokens for peer in dispatcher.fleet.peers)
+            assert all(
+                worker.routers.ledger.entries == dispatcher.fleet.ledger.entries for worker in self.workers.values()
+            )
+            assert not any(peer.behind for peer in dispatcher.fleet.peers)
             for control in dispatcher.fleet.controls:
                 assert all(peer.acknowledged == control.number for peer in dispatcher.fleet.peers)
         return self.counts
