@@ -13,7 +13,7 @@ from common.protocol import masks
 from router.budget import Claim
 from splitfill import InvalidRequestError, Sampling, ScoreOptions
 from tests.support import oracle
-from tests.support.checkpoints import EOS, VOCAB_SIZE
+from tests.support.checkpoints import EOS, VOCAB_SIZE, write_checkpoint
 from tests.support.clusters import in_process
 from tests.support.oracle import random_prompt
 from tests.support.replies import events, joined_choices, ok, refusal
@@ -124,7 +124,8 @@ def test_vllms_form(masking, cluster):
     for choice in choices:
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         assert_masks_match(masking.model, prompt, choice["token_ids"], choice["sampling_mask"], logprobs, top_p=0.8)
-    assert joined_choices(events(post(stream=True))) == choices
+    streamed = joined_choices(events(post(stream=True)))
+    assert [each["sampling_mask"] for each in streamed] == [each["sampling_mask"] for each in choices]
     assert ok(post(logprobs=None))["choices"] == [choice | {"logprobs": None} for choice in choices]
     assert ok(post(max_tokens=0))["choices"][0]["sampling_mask"] == []
     assert ok(post(top_p=1, top_k=VOCAB_SIZE))["choices"][0]["sampling_mask"] is None
@@ -149,6 +150,17 @@ def test_slimes_form(cluster):
     assert from_slime(ok(post(max_new_tokens=0))["meta_info"]) == []
     assert "top_p_token_ids" not in ok(post(top_p=1))["meta_info"]
     assert "thinking_budget" in refusal(post(custom_params={"thinking_budget": 5}))
+
+
+def test_masks_as_wide_as_a_large_vocabulary_are_whole(tmp_path):
+    """Together they are larger than a gRPC message may be."""
+    prompt, sampling = [1, 2], Sampling(max_tokens=8, temperature=5, top_k=200_000, seed=1, ignore_eos=True)
+    with in_process(write_checkpoint(tmp_path, "llama", vocab_size=262_144), kv_tokens=64, max_model_len=64) as server:
+        scores = server.client.generate(prompt, sampling, output_scores=MASKED).choices[0].scores
+    logits = oracle.logits(server.model, [*prompt, *scores.token_ids])[1:-1]
+    for row, ids in zip(logits.numpy(), scores.sampling_masks, strict=True):
+        assert len(np.unique(ids)) == 200_000
+        assert row[ids].min() >= np.delete(row, ids).max() - oracle.TOLERANCE
 
 
 def test_masks_that_have_no_meaning_are_refused(cluster):

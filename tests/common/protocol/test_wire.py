@@ -9,6 +9,7 @@ from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.protocol import wire
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import Job, Lease
+from common.protocol.masks import masks_of, with_masks, without_masks
 from common.protocol.messages import FRAME_BYTES, Fragment, KvFrame, ProtocolError
 from common.protocol.records import Columns
 from decode_worker.pages import PageTables
@@ -27,16 +28,20 @@ def fragments(draw):
         st.builds(Columns, st.booleans(), st.booleans(), st.booleans(), st.integers(0, 4), st.integers(0, 3))
     )
     start, stride, count = draw(st.integers(0, 9)), draw(st.integers(1, 8)), draw(st.integers(0, 5))
-    data = draw(st.binary(min_size=count * columns.dtype.itemsize, max_size=count * columns.dtype.itemsize))
+    words = columns.without_mask.dtype
+    records = np.frombuffer(draw(st.binary(min_size=count * words.itemsize, max_size=count * words.itemsize)), words)
+    if columns.mask:
+        records = with_masks(records, columns, [draw(st.binary(max_size=8)) for _ in range(count)])
     positions = range(start, start + stride * count, stride)
-    return Fragment(Lease("r", 0), draw(st.integers(-1, 3)), positions, columns, np.frombuffer(data, columns.dtype))
+    return Fragment(Lease("r", 0), draw(st.integers(-1, 3)), positions, columns, records)
 
 
 def assemble(message):
     """Whatever it is given, it gives a fragment that is whole, or raises ProtocolError."""
     with contextlib.suppress(ProtocolError):
         fragment = wire.read_fragment(message)
-        assert fragment.records.nbytes == len(message.records) and len(fragment.records) == len(fragment.positions)
+        assert without_masks(fragment.records, fragment.columns).nbytes == len(message.records)
+        assert len(fragment.records) == len(fragment.positions)
         assembler = Assembler(range(40), fragment.columns)
         assembler.write(fragment)
         assert len(assembler.release()) <= len(fragment.positions)
@@ -45,7 +50,9 @@ def assemble(message):
 @given(fragments())
 def test_a_fragment_survives_the_wire(fragment):
     read = wire.read_fragment(pb.Fragment.FromString(wire.write_fragment(fragment).SerializeToString()))
-    assert read[:-1] == fragment[:-1] and read.records.tobytes() == fragment.records.tobytes()
+    assert read._replace(records=None) == fragment._replace(records=None)
+    before, after = (without_masks(each.records, each.columns).tobytes() for each in (fragment, read))
+    assert before == after and masks_of(read.records) == masks_of(fragment.records)
 
 
 @settings(max_examples=400)
