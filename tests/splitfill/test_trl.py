@@ -171,6 +171,11 @@ def test_what_cannot_be_honoured_is_refused(server, tmp_path):
             make_trainer(server.model, server.client, tmp_path, **settings).train()
 
     refused("Add PushWeights", arguments={"callbacks": []})
+    trainer = make_trainer(server.model, server.client, tmp_path)
+    for name, message in [("tools", "tool call"), ("use_vllm", "use_vllm")]:
+        setattr(trainer, name, True)
+        with pytest.raises(InvalidRequestError, match=message):
+            Rollouts(server.client)(PLAIN, trainer)
     refused("typical_p", generation_kwargs={"typical_p": 0.5})
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(InvalidRequestError, match="Learned prompts"):
@@ -228,6 +233,13 @@ def test_adapters_are_merged_without_touching_the_model(tmp_path, family, dtype,
         assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
         assert_learned(model.float(), folder)
         assert_serves(server.client, model, "step-7")
+
+
+def test_a_sharded_model_is_refused(tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    model.lm_head.weight.ds_id = 0  # as ZeRO-3 marks what it has divided
+    with pytest.raises(InvalidRequestError, match=r"lm_head\.weight is sharded"):
+        check_whole(model)
 
 
 def test_an_adapter_on_a_tied_head_is_refused(tiny):
