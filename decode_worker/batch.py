@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
 
 from common.cache.prefix_cache import Match
 from common.cache.state import WHOLE
@@ -11,7 +13,7 @@ from common.protocol.records import Tokens
 from decode_worker.inbox import Held
 from decode_worker.ngram import Lookup
 from decode_worker.pages import DecodePages, PageTables
-from decode_worker.plan import PENDING, Arrival, ChoiceId, Continuation, Plan, new_log
+from decode_worker.plan import PENDING, Arrival, ChoiceId, Continuation, Plan, guessing, new_log
 from decode_worker.reservation import ModelTraits, Reservation
 from decode_worker.speculation import Speculation
 
@@ -33,6 +35,8 @@ class _Choice:
     lookup: Lookup = field(default_factory=Lookup)
     # What the step in flight runs after the log's last token.
     drafts: Sequence[int] = ()
+    # By position, from the last step's layer for multi-token prediction. Only the one after the log is of use.
+    guesses: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -95,6 +99,10 @@ class Batch:
     def speculates(self) -> bool:
         """Whether a step has drafts, or the next one should. Drafts follow the last token, so such steps run alone."""
         return self._drafts_in_flight or bool(self._drafts(self._ready() if self._may_draft else []))
+
+    @property
+    def wants_guesses(self) -> bool:
+        return self._traits.layout.drafts and self._may_draft
 
     def match(self, job: Job) -> Match:
         """Only a shipment starts a job, so one that gets no token from prefill is left a position to wait for."""
@@ -200,9 +208,13 @@ class Batch:
         """Each result goes to its own address, so a choice that ended mid-step shifts nothing."""
         faulty = {result.lease for result in results if isinstance(result, Event)}
         drafted: dict[_Choice, dict[int, Fragment]] = {}
+        due: list[tuple[_Choice, int, int]] = []
         for continuation in plan.continuations:
             if choice := self._choice(continuation.job.lease, continuation.choice):
                 choice.steps_in_flight -= 1
+                if choice.guesses:
+                    due += [(choice, *each) for each in choice.guesses.items() if each[0] == choice.length]
+                    choice.guesses = {}
                 if choice.drafts:
                     drafted[choice] = {}
                     choice.tokens[choice.length : choice.stored] = PENDING
@@ -212,6 +224,9 @@ class Batch:
             if isinstance(result, Event):
                 if result.choice is None or self._choice(result.lease, result.choice):
                     self.fail(result.lease, result.message)
+            elif result.choice < PROMPT:
+                if choice := self._choice(result.lease, guessing(result.choice)):
+                    choice.guesses[result.positions.start] = int(result.records["token_ids"][0])
             elif choice := self._choice(result.lease, result.choice):
                 if choice.drafts:
                     drafted[choice][result.positions.start] = result
@@ -219,6 +234,9 @@ class Batch:
                     self._append(choice, result)
         for choice, draws in drafted.items():
             self._commit(choice, draws)
+        for choice, position, guess in due:
+            assert self._speculation
+            self._speculation.note_guess(choice.job, bool(choice.tokens[position] == guess))
         self._drafts_in_flight = False
         self.pages.collected()
 
@@ -230,8 +248,14 @@ class Batch:
         if not (speculation := self._speculation) or not ready:
             return {}
         chances = [speculation.ngram_chances(each.job, each.lookup, each.tokens, each.length) for each in ready]
+        guessed = {}
+        for at, each in enumerate(ready):  # a guess runs unless the n-gram promises more tokens
+            if each.length in each.guesses and each.length + 1 < each.job.longest:
+                chance = speculation.guess_chance(each.job)
+                if chance >= sum(accumulate(chances[at], mul)):
+                    chances[at], guessed[each] = [chance], [each.guesses[each.length]]
         counts = zip(ready, speculation.counts(chances), strict=True)
-        return {choice: choice.lookup.draft(choice.tokens, count) for choice, count in counts if count}
+        return {each: guessed.get(each) or each.lookup.draft(each.tokens, count) for each, count in counts if count}
 
     def _draft(self, ready: Sequence[_Choice]) -> None:
         """Nothing is retracted to make room for drafts."""

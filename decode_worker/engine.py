@@ -74,7 +74,7 @@ def _speculation(settings: Settings, engine: Engine, traits: ModelTraits) -> Spe
     overlaps = engine.device.is_card if settings.overlap is None else settings.overlap
     # With experts, a row also brings weights of its own to read.
     step_rows = engine.backend.limits.step_rows / (4 if engine.model.experts else 1)
-    return Speculation(step_rows, _GAIN_WITH_OVERLAP if overlaps else _GAIN)
+    return Speculation(step_rows, _GAIN_WITH_OVERLAP if overlaps else _GAIN, ngrams=settings.speculate != "mtp")
 
 
 def _check_same_bits(assignment: Assignment, model: Model) -> None:

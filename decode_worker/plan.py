@@ -10,7 +10,7 @@ import numpy as np
 from common.cache.pages import PageCopy
 from common.protocol import wire
 from common.protocol.job_codec import JobReader, JobWriter
-from common.protocol.jobs import Job, Lease
+from common.protocol.jobs import PROMPT, Job, Lease
 from common.protocol.messages import KvFrame
 from common.protocol.records import Tokens
 from decode_worker.inbox import Inbox
@@ -19,6 +19,11 @@ from splitfill._internal import group_pb2 as pb
 # In a log, the token that the step in flight will draw.
 PENDING = -1
 ChoiceId = tuple[Lease, int]
+
+
+def guessing(choice: int) -> int:
+    """The address of a choice's guesses among a step's results, below PROMPT. Also the way back."""
+    return PROMPT - 1 - choice
 
 
 class Arrival(NamedTuple):
@@ -63,6 +68,8 @@ class GroupPlan(NamedTuple):
     batch_sizes: Sequence[int]
     # Of all rows, rank by rank, since divided MLPs see them all. Empty if none has one.
     adapters: Sequence[str] = ()
+    # Whether the layer for multi-token prediction guesses. All ranks must agree, since they may share its experts.
+    guesses: bool = False
 
 
 class PlanCodec:
@@ -93,6 +100,7 @@ class PlanCodec:
             copies=_write_copies(plan.copies),
             batch_sizes=step.batch_sizes,
             adapters=step.adapters,
+            guesses=step.guesses,
         )
         for pages, arrivals in groupby(plan.arrivals, lambda arrival: arrival.pages):
             message.arrivals.add(pages=pages, tickets=[arrival.frame.data.ticket for arrival in arrivals])
@@ -128,7 +136,7 @@ class PlanCodec:
             pages = {window: tuple(table.pages) for window, table in each.tables.items()}
             copies = _read_copies(each.copies)
             plan.continuations.append(Continuation(job, choice, range(each.start, each.stop), log, pages, copies))
-        return GroupPlan({self._rank: plan}, list(message.batch_sizes), list(message.adapters))
+        return GroupPlan({self._rank: plan}, list(message.batch_sizes), list(message.adapters), message.guesses)
 
 
 def new_log(job: Job) -> Tokens:

@@ -70,7 +70,9 @@ class DecodeRank(Rank[GroupPlan]):
                     self._write(arrival)
         if plan.continuations or (engine.model.sharded and any(group.batch_sizes)):
             engine.pool.copy(copy for each in plan.continuations for copy in each.copies)
-            return self._strategy.launch(plan.continuations, self._peers, group.batch_sizes, group.adapters)
+            return self._strategy.launch(
+                plan.continuations, self._peers, group.batch_sizes, group.adapters, group.guesses
+            )
         written = engine.device.fence()
 
         def nothing() -> Results:

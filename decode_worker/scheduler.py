@@ -94,7 +94,8 @@ class DecodeScheduler:
             for each in plan.continuations:
                 rows[rank] += [each.job.adapter] * (1 if self._in_blocks else len(each.positions))
         sizes, adapters = list(map(len, rows)), list(chain.from_iterable(rows))
-        return GroupPlan(plans, sizes, adapters if any(adapters) else ()) if plans else None
+        guesses = any(batch.wants_guesses for batch in batches)
+        return GroupPlan(plans, sizes, adapters if any(adapters) else (), guesses) if plans else None
 
     def record(self, step: GroupPlan, results: Iterable[Fragment | Event]) -> None:
         owners = {each.job.lease: rank for rank, plan in step.plans.items() for each in plan.continuations}

@@ -13,6 +13,7 @@ MOST_DRAFTS = 12
 MOST_ROWS = 128
 # How many of the latest guesses an estimate rests on.
 _MEMORY = 256
+_GUESS_PRIOR = 0.8
 
 
 class Acceptance:
@@ -35,8 +36,9 @@ class Speculation:
     Drafts run only if they should make it `least_gain` times as productive.
     """
 
-    def __init__(self, step_rows: float, least_gain: float = 1.0) -> None:
+    def __init__(self, step_rows: float, least_gain: float = 1.0, ngrams: bool = True) -> None:
         self._step_rows, self._least_gain, self.acceptance = step_rows, least_gain, Acceptance()
+        self._ngrams = ngrams
         self.drafted = self.accepted = 0
 
     def suits(self, choices: int) -> bool:
@@ -46,12 +48,21 @@ class Speculation:
 
     def ngram_chances(self, job: Job, lookup: Lookup, log: Tokens, length: int) -> list[float]:
         """For each draft that the choice could have next, the chance that it holds if all before it have."""
+        if not self._ngrams:
+            return []
         sampled = job.sampling.temperature > 0
         for matched, held in lookup.follow(log, length):
             self.acceptance.note((sampled, matched), _prior(matched), held)
         count = min(MOST_DRAFTS, job.longest - length - 1) if lookup.matched else 0
         matches = [min(lookup.matched + ahead, LONGEST_MATCH) for ahead in range(count)]
         return [self.acceptance.chance((sampled, matched), _prior(matched)) for matched in matches]
+
+    def guess_chance(self, job: Job) -> float:
+        """That a guess of the layer for multi-token prediction holds."""
+        return self.acceptance.chance(("mtp", job.sampling.temperature > 0), _GUESS_PRIOR)
+
+    def note_guess(self, job: Job, held: bool) -> None:
+        self.acceptance.note(("mtp", job.sampling.temperature > 0), _GUESS_PRIOR, held)
 
     def counts(self, chances: Sequence[Sequence[float]]) -> list[int]:
         """The number of drafts for each choice that gives the most tokens in a given time. The likeliest go first."""

@@ -123,8 +123,8 @@ class PrefillRunner:
             return
         table = np.concatenate(columns, axis=1)
         rows, at, slots, tokens = to_device(table)
-        if drawn:
-            tokens = tokens.where(tokens >= 0, torch.cat(drawn)[(~tokens).clamp_min(0)])
+        if drawn:  # a draw that failed is -1
+            tokens = tokens.where(tokens >= 0, torch.cat(drawn)[(~tokens).clamp_min(0)].clamp_min(0))
         # Without a store no chunk is cached, so `hidden` has the rows of all.
         hidden = self._store.hidden(table[2]) if self._store else hidden[rows]
         assert engine.model.mtp

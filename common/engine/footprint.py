@@ -114,7 +114,9 @@ def host_problem(footprint: Footprint, assignment: Assignment, role: str, room: 
 
 
 def _rank_bytes(footprint: Footprint, settings: Settings, role: str) -> int:
-    return footprint.most_bytes(settings.ranks_of(role) if settings.shard_weights else 1, role if settings.decode else "")
+    return footprint.most_bytes(
+        settings.ranks_of(role) if settings.shard_weights else 1, role if settings.decode else ""
+    )
 
 
 def _dividing(footprint: Footprint, room: int, units: str) -> str:

@@ -15,6 +15,7 @@ class Strategy(Protocol):
         peers: Collectives | None = None,
         batch_sizes: Sequence[int] = (),
         adapters: Sequence[str] = (),
+        guesses: bool = False,
     ) -> Callable[[], Results]:
         """Runs this rank's choices. If `peers` share the weights, each runs the model as often as the others.
 

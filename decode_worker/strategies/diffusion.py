@@ -27,6 +27,7 @@ class DiffusionDecoding:
         peers: Collectives | None = None,
         batch_sizes: Sequence[int] = (),
         adapters: Sequence[str] = (),
+        guesses: bool = False,
     ) -> Callable[[], Results]:
         # As many choices as make a chunk go through the model at once. That bounds the activations.
         size = max(1, self._engine.backend.limits.chunk_tokens // self._schedule.canvas_length)

@@ -15,6 +15,7 @@ from common.group.collectives import Collectives
 from common.group.rank import Results
 from common.protocol.messages import Event
 from decode_worker.plan import PENDING, ChoiceId, Continuation
+from decode_worker.strategies.mtp import launch_guesses
 
 
 class PlainDecoding:
@@ -30,6 +31,7 @@ class PlainDecoding:
         peers: Collectives | None = None,
         batch_sizes: Sequence[int] = (),
         adapters: Sequence[str] = (),
+        guesses: bool = False,
     ) -> Callable[[], Results]:
         engine = self._engine
         tokens, sequences, readouts = self._input_tokens(own), list[SequenceRows](), list[Readout]()
@@ -48,13 +50,20 @@ class PlainDecoding:
         hidden = engine.forward(sequences, tokens, exchange=exchange)
         head = engine.head.launch(hidden, tokens, readouts)
         self._drawn = head.drawn
+        guessed: Callable[[], Results] = list
+        if engine.model.mtp:
+            step = engine.step(sequences, exchange=exchange)
+            guessed = launch_guesses(engine, step, hidden, head.drawn, readouts, guesses)
         first_rows = set(self._drawn_rows.values())
         # A draft's fault is none of its choice's. If the draft stands, the next step meets the fault again.
-        return lambda: [
-            result._replace(choice=readout.choice) if isinstance(result, Event) else result
-            for readout, result in head.collect()
-            if not isinstance(result, Event) or readout.rows.start in first_rows
-        ]
+        return lambda: (
+            guessed()
+            + [
+                result._replace(choice=readout.choice) if isinstance(result, Event) else result
+                for readout, result in head.collect()
+                if not isinstance(result, Event) or readout.rows.start in first_rows
+            ]
+        )
 
     def forget(self, ended: Sequence[ChoiceId]) -> None:
         """Nothing is kept beyond the next step."""

@@ -506,8 +506,11 @@ class DecodePlan(_message.Message):
     ARRIVALS_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
     BATCH_SIZES_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
+    guesses: _builtins.bool
+    """Whether the layer for multi-token prediction guesses the token after each draw."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Job]:
         """Those of the choices that run for the first time."""
@@ -543,12 +546,13 @@ class DecodePlan(_message.Message):
         arrivals: _abc.Iterable[Global___Arrivals] | None = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        guesses: _builtins.bool = ...,
         batch_sizes: _abc.Iterable[_builtins.int] | None = ...,
         copies: _abc.Iterable[Global___PageCopy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "copies", b"copies", "dropped", b"dropped", "ended", b"ended", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "arrivals", b"arrivals", "batch_sizes", b"batch_sizes", "continuations", b"continuations", "copies", b"copies", "dropped", b"dropped", "ended", b"ended", "guesses", b"guesses", "jobs", b"jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

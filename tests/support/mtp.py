@@ -39,7 +39,11 @@ def _reference(folder):
     config = model.config
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{config.num_hidden_layers}.*"]
     if config.model_type != "deepseek_v3":
-        config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = 1, config.layer_types[:1], ["sparse"]
+        config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = (
+            1,
+            config.layer_types[:1],
+            ["sparse"],
+        )
     mtp = MtpModel.from_pretrained(model).eval()
     if config.model_type == "glm_moe_dsa":  # whose layers also return their selection
         mtp.layers[0].mtp_block.register_forward_hook(lambda _, __, output: output[0])

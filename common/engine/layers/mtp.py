@@ -62,5 +62,4 @@ class MtpLayer(Loadable):
         self.self_attn.store(x, self.self_attn.rope.at(positions), stored, slots, {})
 
     def _join(self, hidden: Tensor, next_tokens: Tensor) -> Tensor:
-        embedded = self._embed(next_tokens.clamp_min(0))  # a draw that failed is -1
-        return self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], 1), {})
+        return self.eh_proj(torch.cat([self.enorm(self._embed(next_tokens)), self.hnorm(hidden)], 1), {})

@@ -42,7 +42,9 @@ def test_in_fp8_too(with_mtp, tmp_path, monkeypatch):
     engine = decode_parts(quantised).engine
     assert engine.model.mtp.mlp.experts.down_proj.quantised
     assert_matches(engine, dequantised)
-    assert not first_difference(prefill_parts(quantised).identity.fingerprint, decode_parts(quantised).identity.fingerprint)
+    assert not first_difference(
+        prefill_parts(quantised).identity.fingerprint, decode_parts(quantised).identity.fingerprint
+    )
 
 
 def test_it_changes_the_layout_and_neither_the_scores_nor_the_version(with_mtp):
