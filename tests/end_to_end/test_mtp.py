@@ -10,6 +10,9 @@ from decode_worker.plan import guessing
 from splitfill import Sampling, ScoreOptions
 from tests.end_to_end.test_speculation import SAMPLINGS, drafts, generate
 from tests.support import oracle
+from tests.support.adapters import write_adapter
+from tests.support.bits import generation_bits
+from tests.support.checkpoints import write_checkpoint
 from tests.support.clusters import in_process, wait_until
 from tests.support.engines import poison
 from tests.support.mtp import mtp_logits
@@ -84,3 +87,18 @@ def test_speculation_equals_none(with_mtp, guesses, flags):
         assert list(threads.map(generate, [cluster.client] * len(seeds), seeds)) == expected
         wait_until(lambda: drafts(cluster)[0] > 10)
         assert guesses
+
+
+def test_adapters_and_updates_that_lack_the_layer(with_mtp, tiny, tmp_path):
+    model, results = with_mtp("deepseek-v3"), []
+    adapter = write_adapter(tmp_path / "adapter", tiny("deepseek-v3"), target_modules=["q_b_proj", "o_proj"])
+    newer = write_checkpoint(tmp_path / "newer", "deepseek-v3", seed=1)
+    sampling = Sampling(max_tokens=12, seed=0, logit_bias={40: 40, 41: 37})
+    for speculate in ("off", "mtp"):
+        with in_process(model, speculate=speculate, allow_updates=True) as cluster:
+            cluster.client.load_adapter("a", adapter)
+            version = cluster.client.update_weights(newer)
+            generation = cluster.client.generate([5, 6, 7], sampling, output_scores=ScoreOptions(), model="a")
+            results.append((version, generation_bits(generation)))
+            wait_until(lambda: (drafts(cluster)[0] > 0) == (speculate == "mtp"))  # noqa: B023
+    assert results[0] == results[1]

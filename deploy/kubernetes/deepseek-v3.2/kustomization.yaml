@@ -1,6 +1,6 @@
 # NEVER RUN at this size or on a GPU: only its commands have, with a tiny model on a CPU.
 # DeepSeek V3.2 in fp8 on two nodes of eight H200s, one for prefill and one for decode.
-# A card holds about 103 GB of weights, so H100s are too small.
+# A card holds about 105 GB of weights, so H100s are too small.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: splitfill
