@@ -33,7 +33,10 @@ class Files:
         if self._snapshot:
             return self._snapshot.find(name)
         path = Path(self.name, name).expanduser()
-        return path if path.is_file() else None
+        try:
+            return path if path.is_file() else None
+        except OSError as error:
+            raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
 
     def json(self, name: str) -> dict[str, Any] | None:
         if not (path := self.find(name)):
@@ -52,6 +55,10 @@ class Files:
             if whole := self.find(name):
                 return [whole]
             if index := (self.json(f"{name}.index.json") or {}).get("weight_map"):
+                if not (isinstance(index, dict) and all(isinstance(each, str) for each in index.values())):
+                    raise StartupError(
+                        f"The weight_map of {self.name} must name a file for each tensor. Save it again."
+                    )
                 return list(map(self._shard, sorted(set(index.values()))))
         raise StartupError(
             f"{self._place()} has neither {' nor '.join(_WEIGHTS)}, nor an index of their shards. "

@@ -12,6 +12,9 @@ from common.protocol.ledger import WEIGHTS, Entry, Ledger
 from splitfill._internal import cluster_pb2 as pb
 from splitfill.errors import SplitfillError, StartupError
 
+# Raised to end the process. Its successor loads the checkpoint and then the later update alone, as all others do.
+LOST_RACE = "Two routers changed the weights at once, and the later update does not cover the earlier one's tensors."
+
 
 class Coverage(NamedTuple):
     """Which of the model's `total` tensors an update fills."""
@@ -53,6 +56,10 @@ class RankUpdates:
             return pb.Verdict(refusal=str(error))
         except (SplitfillError, OSError, MemoryError, RuntimeError) as error:  # torch's lack of memory is the last
             return pb.Verdict(failure=str(error) or type(error).__name__)
+        except Exception as error:  # it would end a follower, and make a leader look lost
+            if chore.kind == pb.Chore.APPLY:
+                raise
+            return pb.Verdict(refusal=f"The tensors do not fit the model ({type(error).__name__}: {error}).")
 
     async def _run(self, chore: pb.Chore, entry: Entry) -> pb.Verdict | None:
         match chore.kind:
@@ -74,6 +81,8 @@ class RankUpdates:
 
     async def _apply(self, entry: Entry) -> None:
         bundle, ledger = self._fetched.pop(entry.key, None), self._ledger
+        if entry.key == WEIGHTS and ledger.weights.value and not entry.bundle:
+            raise RuntimeError(LOST_RACE)
         if bundle and entry.bundle:
             if entry.key != WEIGHTS and bundle.digest not in self._adapters:
                 await self._thread.call(partial(self._live.load_adapter, bundle))

@@ -33,9 +33,9 @@ class Updating:
         return load
 
     @property
-    def ready(self) -> list[Entry]:
-        """No step may be launched while there are any."""
-        return [entry for entry in self._routers.owed.values() if self._is_ready(entry)]
+    def ready(self) -> Entry | None:
+        """The next to apply. No step may be launched while there is one."""
+        return next(filter(self._is_ready, self._routers.owed.values()), None)
 
     async def fetch(self) -> None:
         while True:
@@ -50,8 +50,7 @@ class Updating:
 
     async def apply(self, scheduler: Obeying) -> None:
         """With no step in flight."""
-        while ready := self.ready:
-            entry = ready[0]
+        while entry := self.ready:
             done = entry.key == PAUSE or await self._do(pb.Chore.APPLY, entry)
             if self._fetched.get(entry.key) == entry:
                 del self._fetched[entry.key]

@@ -1,6 +1,7 @@
 """The gRPC calls that change the server. They are outside the budget, which a pause may have filled."""
 
 import asyncio
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ def training_handler(updates: Updates | None, stall_s: float) -> grpc.GenericRpc
             reply = await asyncio.shield(method(updates, _messages(context, stall_s)))  # a change is never half made
             return reply.SerializeToString()
         except SplitfillError as error:
+            traceback.clear_frames(error.__traceback__)  # or a refused bundle waits for the garbage collector
             await context.abort(grpc.StatusCode[error.grpc_status], str(error))
 
     handlers: dict[str, Any] = {

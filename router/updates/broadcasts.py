@@ -20,6 +20,8 @@ from splitfill.errors import InvalidRequestError, SplitfillError, UnavailableErr
 @dataclass
 class _Gathered:
     version: str
+    # The first tensor's name, even if its bucket failed. When it comes again, another broadcast has begun.
+    first: str
     writer: BundleWriter = field(default_factory=BundleWriter)
     # The model's tensors that have come, how many it has, and halves of quantised ones.
     filled: set[str] = field(default_factory=set)
@@ -56,9 +58,8 @@ class Broadcasts:
         """A bad bucket is received too, or the trainer would wait for ever. Returns what came of it."""
         async with self._turn:
             gathered = self._gathered
-            first = gathered and gathered.writer.items[:1]
-            if not gathered or gathered.version != version or (first and first[0].name == bucket[0].name):
-                gathered = self._gathered = _Gathered(version)
+            if not gathered or gathered.version != version or gathered.first == bucket[0].name:
+                gathered = self._gathered = _Gathered(version, bucket[0].name)
             before = len(gathered.writer.items)
             try:
                 await self._take(group, bucket, gathered.writer)
@@ -86,7 +87,8 @@ class Broadcasts:
             gathered, self._gathered = self._gathered, None
         if not gathered or not gathered.filled or gathered.version == self._fleet.ledger.weights.version != "":
             return None
-        return f"The broadcast had brought only {gathered.progress}, and is dropped. {gathered.fault}".strip()
+        remedy = gathered.fault or "Send all buckets to one router, and call /end_weight_update if only some change."
+        return f"The broadcast had brought only {gathered.progress}, and is dropped. {remedy}"
 
     async def _commit(self, gathered: _Gathered) -> str:
         self._gathered = None

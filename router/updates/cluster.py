@@ -86,7 +86,7 @@ class Updates:
     async def load_adapter(self, name: str, folder: str, replace: bool = True) -> None:
         check_name("The adapter's name", name, may_be_empty=False)
         if name == self._model_name:
-            raise InvalidRequestError(f"{name!r} is the name of the model. Give the adapter another.")
+            raise InvalidRequestError(f"{name!r} is the model's name. Give another, or change --served-model-name.")
         bundle = await asyncio.to_thread(folders.read_adapter, folder)
         async with self._turn:
             await chores.members(self._fleet)

@@ -72,7 +72,7 @@ def _bundle(paths: list[Path], config: dict[str, Any] | None = None) -> Bundle:
     try:
         before = list(map(_stamp, paths))
         for path in paths:
-            with safe_open(path, framework="numpy"), path.open("rb") as file:  # the package checks the header
+            with path.open("rb") as file, safe_open(path, framework="numpy"):  # the package checks the header
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 header.pop("__metadata__", None)
                 for name, entry in sorted(header.items()):
@@ -80,7 +80,9 @@ def _bundle(paths: list[Path], config: dict[str, Any] | None = None) -> Bundle:
                     writer.copy(Item(name, dtype, entry["shape"], file.tell() + start, stop - start), file.fileno())
         if list(map(_stamp, paths)) != before:
             raise InvalidRequestError(f"{path.parent} changed while it was read. Finish writing it, and try again.")
-    except (SafetensorError, OSError, ValueError) as error:
+    except OSError as error:  # safetensors makes files that only their owner can read
+        raise InvalidRequestError(f"The router cannot read {path}: {error.strerror or error}.") from None
+    except (SafetensorError, ValueError) as error:
         if isinstance(error, InvalidRequestError):
             raise
         raise InvalidRequestError(f"{path} is not a whole safetensors file ({error}). Save it again.") from None

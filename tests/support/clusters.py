@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
+import tempfile
 import threading
 import time
 from functools import cache
@@ -36,6 +38,16 @@ def wait_until(condition, timeout=30):
         assert time.monotonic() < deadline, f"still not so after {timeout} s"
         time.sleep(0.02)
     return result
+
+
+def held_bundles(process):
+    """Files without a name, in the folder for temporary ones."""
+    folder, found = f"/proc/{process.pid}/fd", set()
+    for number in os.listdir(folder):
+        with contextlib.suppress(OSError):
+            if int(number) > 2 and os.readlink(path := f"{folder}/{number}").startswith(tempfile.gettempdir()):
+                found |= {stat.st_ino} if not (stat := os.stat(path)).st_nlink else set()
+    return found
 
 
 class Handle:

@@ -12,7 +12,7 @@ from common.engine.layers.linear import MatrixModule
 from common.engine.loading.loader import has_own_head, match_tensors
 from common.engine.loading.stored import StoredTensor
 from common.engine.loading.tensors import tensor_at
-from common.group.updates import Coverage
+from common.group.updates import LOST_RACE, Coverage
 from common.net.bundles import Bundle, Item
 from splitfill.errors import StartupError
 
@@ -22,6 +22,8 @@ class LiveEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._model = engine, engine.model
+        # The tensors that are no longer the checkpoint's.
+        self._changed: set[str] = set()
 
     def survey(self, items: Sequence[Item]) -> Coverage:
         """Checks names, shapes and types alone. A quantised matrix's other half may be yet to come."""
@@ -57,6 +59,9 @@ class LiveEngine:
     def load(self, bundle: Bundle) -> None:
         engine = self._engine
         taken, formats = match_tensors(self._model, _tensors(bundle.path, bundle.index().items))
+        if self._changed - formats.keys():
+            raise RuntimeError(LOST_RACE)
+        self._changed = set(formats)
         retyped = [module.retype(path, engine.device.torch, formats) for path, module in self._matrices]
         for tensor in taken:
             self._model.load(tensor.name, tensor)

@@ -13,6 +13,8 @@ from splitfill.errors import StartupError
 
 # What checkpoints put before the names of the language model's own tensors. A base model's has none of it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|decoder)\.)+")
+# DDP wraps a model. torch.compile, FSDP and activation checkpoints may also wrap each of its layers.
+_TORCH_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|_orig_mod\.|_(fsdp|checkpoint)_wrapped_module\.")
 _UNUSED = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|attn\.bias|attn\.masked_bias)$"  # buffers that older code saved
     r"|[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"  # activations and KV are never quantised here
@@ -22,7 +24,7 @@ HEAD = "lm_head.weight"
 
 
 def unwrapped(name: str) -> str:
-    name = name.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers
+    name = _TORCH_WRAPPERS.sub("", name)
     name = name.replace("language_model.model.blocks.", "layers.")  # as transformers saves Kimi K2.5
     return _WRAPPERS.sub("", name)
 

@@ -97,6 +97,7 @@ def build_app(calls: Calls, updates: Updates | None, settings: Settings) -> Fast
     def card(adapter: str) -> dict[str, object]:
         names = {"id": adapter or model.name, "parent": model.name if adapter else None}
         return names | {
+            "root": None if adapter else settings.model,
             "object": "model",
             "created": started,
             "owned_by": "splitfill",

@@ -4,6 +4,7 @@ They are outside the budget, which a pause may have filled.
 """
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
@@ -178,6 +179,13 @@ class LoadAdapter(Change):
 class ReplaceAdapter(LoadAdapter):
     load_inplace: bool = True
     pinned: bool = False  # every adapter stays in memory
+    weight_version: Version = ""  # prime-rl's step
+
+    async def make(self, updates: Updates) -> None:
+        check_name("weight_version", self.weight_version)
+        await super().make(updates)
+        if self.weight_version:
+            await updates.rename(self.weight_version)
 
 
 CHANGES: list[tuple[str, str, type[Change]]] = [
@@ -216,6 +224,7 @@ def change_endpoint(updates: Updates, schema: type[Change], stall_s: float) -> C
             change = await asyncio.to_thread(parse, data, len(data), schema, dict(request.query_params))
             message = await asyncio.shield(change.make(updates))  # a change is never half made
         except SplitfillError as error:
+            traceback.clear_frames(error.__traceback__)  # or a refused bundle waits for the garbage collector
             return error_response(error.http_status, str(error), beside={"success": False, "message": str(error)})
         reply: dict[str, Any] = {"success": True, "message": message or "Done.", "status": "ok"}
         return json_response(reply)

@@ -117,10 +117,10 @@ class RayCluster(LocalCluster):
     def _add(self, role: str) -> None:
         from splitfill._launch.ray.gang import Gang
 
-        # An actor has another working directory, and no use for the clients' key.
+        # An actor has another working directory, and no use for the clients' key or for what needs one.
         paths = {name: getattr(self.settings, name) for name in _FILES}
         absolute = {name: os.path.abspath(path) for name, path in paths.items() if path and os.path.exists(path)}
-        settings = replace(self.settings, api_key=None, **absolute)
+        settings = replace(self.settings, api_key=None, allow_updates=False, **absolute)
         bundle = {"CPU": self._cpus} | ({"GPU": 1} if settings.device == "cuda" else {})
         variables = {"OMP_NUM_THREADS": str(max(1, int(self._cpus)))}
         if self._ray_address == LOCAL:  # Ray runs under a stand-in home, and the model cache is in the real one

@@ -1,10 +1,8 @@
 """An update outlives any one process, and reaches every router and every worker that comes later."""
 
-import contextlib
 import os
 import shutil
 import signal
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,7 +16,7 @@ from common.net import bundles
 from decode_worker.strategies.plain import PlainDecoding
 from splitfill import InvalidRequestError, Sampling, ScoreOptions, Settings, StartupError, UnavailableError
 from tests.support import oracle
-from tests.support.clusters import Services, processes, wait_until
+from tests.support.clusters import Services, held_bundles, processes, wait_until
 
 PROMPT = oracle.random_prompt(50, 3)
 NORM = "model.norm.weight"
@@ -41,7 +39,7 @@ def assert_serves(client, folder, version):
 
 def test_killing_workers_during_and_after_an_update_loses_nothing(trained, tmp_path):
     folders = {"1": trained(1), "2": trained(2), "3": trained(3)}
-    with processes(trained(1), cp=3, allow_updates=True) as cluster, ThreadPoolExecutor() as threads:
+    with processes(trained(1), cp=2, allow_updates=True) as cluster, ThreadPoolExecutor() as threads:
         client, (prefill,), (decode,) = cluster.client, cluster.workers("prefill"), cluster.workers("decode")
         client.update_weights({NORM: tensors_of(trained(1))[NORM]}, "1")
         stream = client.stream(PROMPT, Sampling(max_tokens=400, ignore_eos=True), output_scores=ScoreOptions())
@@ -77,16 +75,6 @@ def test_killing_workers_during_and_after_an_update_loses_nothing(trained, tmp_p
             for at in range(start, end):
                 row = expected[version][piece.scores.start + at - 1]
                 assert piece.scores.logprobs[at] == pytest.approx(row[piece.token_ids[at]].item(), abs=1e-3)
-
-
-def held_bundles(process):
-    """Files without a name, in the folder for temporary ones."""
-    folder, found = f"/proc/{process.pid}/fd", set()
-    for number in os.listdir(folder):
-        with contextlib.suppress(OSError):
-            if int(number) > 2 and os.readlink(path := f"{folder}/{number}").startswith(tempfile.gettempdir()):
-                found |= {stat.st_ino} if not (stat := os.stat(path)).st_nlink else set()
-    return found
 
 
 @pytest.fixture

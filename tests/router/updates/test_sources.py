@@ -4,6 +4,7 @@ import itertools
 import re
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -61,9 +62,14 @@ def old(live, trained):
 
 @pytest.fixture
 def hurry(monkeypatch):
-    """Until this is set, decode crawls, so that a stream is still running when the test acts."""
-    event, launch = threading.Event(), PlainDecoding.launch
-    monkeypatch.setattr(PlainDecoding, "launch", lambda *arguments: (event.wait(1), launch(*arguments))[1])
+    """Until this is set, decode slows down ever more, so that a stream is still running when the test acts."""
+    event, launch, began = threading.Event(), PlainDecoding.launch, time.monotonic()
+
+    def crawl(*arguments):
+        event.wait(min(0.05 + (time.monotonic() - began) / 5, 3))
+        return launch(*arguments)
+
+    monkeypatch.setattr(PlainDecoding, "launch", crawl)
     yield event
     event.set()
 
@@ -89,7 +95,7 @@ def until_decoding(cluster, count):
     """Decode says that a prompt has arrived together with its first token."""
 
     def arrived():
-        return float(re.search(r"kv_transfers_total (\S+)", cluster.http.get("/metrics").text)[1])
+        return float(re.search(r"(?m)^splitfill_kv_transfers_total (\S+)", cluster.http.get("/metrics").text)[1])
 
     before = arrived()
     yield
@@ -163,7 +169,7 @@ NORM, QUERY = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
     [
         ({"model.layers.0.nonsense.weight": torch.ones(3)}, "no place for it"),
         ({"model.layers.9.mlp.up_proj.weight": torch.ones(3, 3)}, "has no tensor model.layers.9"),
-        ({"module.model.norm.weight": torch.ones(64)}, "has no tensor module"),
+        ({"policy.model.norm.weight": torch.ones(64)}, "has no tensor policy"),
         ({QUERY: torch.ones(3, 64)}, r"shape \(3, 64\)"),
         ({NORM: torch.ones(64, dtype=torch.int32)}, "holds integers"),
         ({NORM: torch.ones(64, dtype=torch.complex64)}, "complex64"),
@@ -234,6 +240,14 @@ def test_part_of_a_broadcast_is_never_served(live, fresh, trained, old, broadcas
     assert_serves(live.client, fresh[1])
 
     broadcast(trainer.broadcast, "slime-pp_0", trained(2), "good")
+    assert_serves(live.client, fresh[2])
+
+
+def test_two_broadcasts_without_a_version_are_not_mixed(live, fresh, trained, old, broadcast):
+    second = list(tensors_of(trained(1)))[1]
+    replies = broadcast(trainer.broadcast, "slime-pp_0", trained(3), "", renamed={second: "nonsense"})
+    assert [status for status, _ in replies] == [400, 200, 200]
+    broadcast(trainer.broadcast, "slime-pp_0", trained(2), "")
     assert_serves(live.client, fresh[2])
 
 

@@ -1,12 +1,19 @@
 """A running engine takes any family's weights, in any type, and then equals one that started on them."""
 
+import asyncio
+
 import pytest
 import safetensors.torch
 import torch
 
 from common.engine.loading.live import LiveEngine
+from common.group.thread import ModelThread
+from common.group.updates import RankUpdates
 from common.net.bundles import Item
+from common.protocol.ledger import WEIGHTS, Entry
+from common.protocol.wire import write_entry
 from router.updates.folders import _bundle
+from splitfill._internal.cluster_pb2 import Chore
 from splitfill.errors import StartupError
 from tests.support import oracle
 from tests.support.checkpoints import write_checkpoint
@@ -106,3 +113,21 @@ def test_a_tied_head_cannot_leave_its_embedding(tiny, tmp_path):
     engine, embedding = prefill_parts(tiny("qwen3")).engine, saved(tiny("qwen3"))["model.embed_tokens.weight"]
     with pytest.raises(StartupError, match="different values for the two"):
         update(engine, bundle_of({"model.embed_tokens.weight": embedding, "lm_head.weight": embedding + 1}, tmp_path))
+
+
+@pytest.mark.parametrize("later", ["model.embed_tokens.weight", None], ids=["other tensors", "a rename"])
+def test_a_rank_ends_rather_than_keep_tensors_of_an_update_that_lost_a_race(tiny, tmp_path, later):
+    """Two routers each built on the checkpoint. A rank that has only the later entry would serve other weights."""
+    rank, tensors = RankUpdates(ModelThread(), LiveEngine(prefill_parts(tiny("llama")).engine)), saved(tiny("llama"))
+
+    async def apply(stamp, name):
+        entry = Entry(WEIGHTS, stamp, version=str(stamp))
+        if name:
+            rank.bundles.offer(bundle := bundle_of({name: tensors[name] + 1}, tmp_path))
+            entry = entry._replace(value=bundle.digest)
+            await rank.run(Chore(kind=Chore.FETCH, entry=write_entry(entry)))
+        await rank.run(Chore(kind=Chore.APPLY, entry=write_entry(entry)))
+
+    asyncio.run(apply(1, "model.norm.weight"))
+    with pytest.raises(RuntimeError, match="Two routers"):
+        asyncio.run(apply(2, later))

@@ -114,7 +114,7 @@ def test_a_tensor_that_does_not_fit_changes_nothing(tiny):
     for name, tensor, complaint in [
         ("model.layers.0.self_attn.k_proj.weight", torch.zeros(64, 64), r"has shape \(64, 64\).*\(32, 64\)"),
         ("model.layers.0.self_attn.k_proj.bias", torch.zeros(32), "no place for it"),
-        ("module.model.norm.weight", torch.zeros(64), "has no tensor module.model"),
+        ("policy.model.norm.weight", torch.zeros(64), "has no tensor policy.model"),
         ("model.norm.weight", torch.zeros(64, dtype=torch.int32), "holds integers"),
     ]:
         with pytest.raises(StartupError, match=complaint):
