@@ -82,7 +82,9 @@ def test_rollouts_come_from_the_trainers_weights(server, tmp_path, prompts):
     assert_learned(trainer.model, server.model)
     assert_serves(server.client, trainer.model, "step-3")
     tokenizer = trainer.processing_class
-    texts = PLAIN if prompts is PLAIN else tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, tokenize=False)
+    texts = (
+        PLAIN if prompts is PLAIN else tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, tokenize=False)
+    )
     for result in trainer.seen:
         assert all(ids in tokenizer(texts)["input_ids"] for ids in result["prompt_ids"])
         assert len(set(map(tuple, result["completion_ids"]))) == 4
@@ -169,6 +171,11 @@ def test_what_cannot_be_honoured_is_refused(server, tmp_path):
             make_trainer(server.model, server.client, tmp_path, **settings).train()
 
     refused("Add PushWeights", arguments={"callbacks": []})
+    trainer = make_trainer(server.model, server.client, tmp_path)
+    for name, message in [("tools", "tool call"), ("use_vllm", "use_vllm")]:
+        setattr(trainer, name, True)
+        with pytest.raises(InvalidRequestError, match=message):
+            Rollouts(server.client)(PLAIN, trainer)
     refused("typical_p", generation_kwargs={"typical_p": 0.5})
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(InvalidRequestError, match="Learned prompts"):
@@ -201,8 +208,16 @@ def test_the_tensors_are_the_checkpoints(tiny, family):
     ("family", "dtype", "settings"),
     [
         ("llama", torch.bfloat16, {"target_modules": ["q_proj", "up_proj"]}),
-        ("llama", torch.float32, {"use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": TOKENS[:1]}),
-        ("qwen3-moe", torch.float32, {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        (
+            "llama",
+            torch.float32,
+            {"use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": TOKENS[:1]},
+        ),
+        (
+            "qwen3-moe",
+            torch.float32,
+            {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        ),
     ],
     ids=["bfloat16", "dora", "experts"],
 )
@@ -218,6 +233,13 @@ def test_adapters_are_merged_without_touching_the_model(tmp_path, family, dtype,
         assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
         assert_learned(model.float(), folder)
         assert_serves(server.client, model, "step-7")
+
+
+def test_a_sharded_model_is_refused(tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    model.lm_head.weight.ds_id = 0  # as ZeRO-3 marks what it has divided
+    with pytest.raises(InvalidRequestError, match=r"lm_head\.weight is sharded"):
+        check_whole(model)
 
 
 def test_an_adapter_on_a_tied_head_is_refused(tiny):
