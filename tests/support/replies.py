@@ -50,6 +50,11 @@ def joined_choices(chunks):
         for choice in chunk["choices"]:
             assert not choices.get(choice["index"], {}).get("finish_reason"), "a choice went on after its end"
             choices[choice["index"]] = joined(choices.get(choice["index"]), choice)
+    for choice in choices.values():
+        spans = choice.get("weight_versions", [])
+        for at in range(len(spans) - 1, 0, -1):  # an event has the spans of its own tokens
+            if (spans[at - 1]["version"], spans[at - 1]["end"]) == (spans[at]["version"], spans[at]["start"]):
+                spans[at - 1]["end"] = spans.pop(at)["end"]
     return [choices[index] for index in sorted(choices)]
 
 
