@@ -7,6 +7,7 @@ python -m benchmarks.host . ../older         # several, in alternating turns
 import argparse
 import asyncio
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
 
 import grpc
@@ -49,7 +51,8 @@ class Server(NamedTuple):
 @contextmanager
 def serving(checkout: str, model: str) -> Iterator[Server]:
     command = [sys.executable, "-c", SERVE, model]
-    with subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
+    alone = os.environ | {"OMP_NUM_THREADS": "1"}  # threads that spin would count as work
+    with subprocess.Popen(command, cwd=checkout, env=alone, stdin=PIPE, stdout=PIPE, text=True) as launcher:
         addresses, children = launcher.stdout.readline().split(), psutil.Process(launcher.pid).children()
         services = [next(each for each in children if name in each.cmdline()) for name in ("router", "decode_worker")]
         yield Server(*addresses, *services)

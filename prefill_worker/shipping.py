@@ -96,7 +96,7 @@ class _Link:
                 await self._requeue_as_bytes(items)
             await stream.write(
                 pb.Delivery(
-                    fragments=[wire.write_fragment(item) for item in items if isinstance(item, Fragment)],
+                    fragments=wire.write_fragments(items),
                     frames=[wire.write_frame(item) for item in items if isinstance(item, KvFrame)],
                 )
             )

@@ -11,7 +11,7 @@ from common.group.rank import Plan, Rank, Results
 from common.group.rendezvous import find_store, meet
 from common.net.links import LINK_ERRORS, Outbox, connect, describe, heard, until_one_ends
 from common.protocol import wire
-from common.protocol.messages import Event, Fragment
+from common.protocol.messages import Event
 from common.runtime.process import Lifecycle, PeerLostError
 from splitfill._addresses import join_address, look_up, split_address
 from splitfill._internal import group_pb2 as pb
@@ -99,7 +99,7 @@ class Follower(Generic[Plan]):
 
 def _write_results(results: Results) -> pb.StepResults:
     return pb.StepResults(
-        fragments=[wire.write_fragment(each) for each in results if isinstance(each, Fragment)],
+        fragments=wire.write_fragments(results),
         events=[wire.write_event(each) for each in results if isinstance(each, Event)],
     )
 

@@ -151,9 +151,8 @@ class Leader(GroupServicer, Generic[Plan]):
                     asked.set_result(verdict)
             for results in report.steps:
                 if not (step := self._followers[number].steps.popleft()).cancelled():
-                    step.set_result(
-                        [*map(wire.read_fragment, results.fragments), *map(wire.read_event, results.events)]
-                    )
+                    fragments = [each for table in results.fragments for each in wire.read_fragments(table)]
+                    step.set_result([*fragments, *map(wire.read_event, results.events)])
 
     async def _instruct(self, number: int, context: Any) -> None:
         while True:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from common.net.links import LINK_ERRORS, heard
 from common.protocol import wire
@@ -10,8 +10,6 @@ from common.protocol.jobs import Lease
 from common.protocol.messages import Fragment, KvFrame, ProtocolError, Staged, StagingOffer
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import IntakeServicer
-
-Item = TypeVar("Item")
 
 # A delivery can hold tens of thousands. After this many, the event loop gets a turn.
 _FRAGMENTS_PER_TURN = 256
@@ -26,7 +24,7 @@ class Staging(Protocol):
 
 
 class Intake(IntakeServicer):
-    """A malformed item fails the lease that it names, and no other."""
+    """A malformed item fails the leases that it names, and no others."""
 
     def __init__(
         self,
@@ -45,11 +43,11 @@ class Intake(IntakeServicer):
                         memory = await self._staging.map(StagingOffer(delivery.offer.handle, delivery.offer.token))
                     await context.write(pb.Receipt(mapped=memory is not None))
                     continue
-                for count, fragment in enumerate(self._read(wire.read_fragment, delivery.fragments), 1):
+                for count, fragment in enumerate(self._fragments(delivery.fragments), 1):
                     self._receive(fragment)
                     if count % _FRAGMENTS_PER_TURN == 0:
                         await asyncio.sleep(0)
-                await self._take_frames(self._read(wire.read_frame, delivery.frames), memory)
+                await self._take_frames(self._frames(delivery.frames), memory)
                 await context.write(pb.Receipt())
         except LINK_ERRORS:
             pass  # the sender reports what was lost
@@ -57,10 +55,18 @@ class Intake(IntakeServicer):
             if self._staging and memory:
                 self._staging.unmap(memory)
 
-    def _read(self, read: Callable[[Any], Item], messages: Iterable[pb.Fragment | pb.KvFrame]) -> Iterator[Item]:
+    def _fragments(self, tables: Iterable[pb.Fragments]) -> Iterator[Fragment]:
+        for table in tables:
+            try:
+                yield from wire.read_fragments(table)
+            except ProtocolError as error:
+                for lease in wire.read_leases(table):
+                    self._fail(lease, str(error))
+
+    def _frames(self, messages: Iterable[pb.KvFrame]) -> Iterator[KvFrame]:
         for message in messages:
             try:
-                yield read(message)
+                yield wire.read_frame(message)
             except ProtocolError as error:
                 self._fail(wire.read_lease(message.lease), str(error))
 

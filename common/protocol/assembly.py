@@ -24,65 +24,70 @@ class Assembler:
         self._known_tokens = known_tokens
         # Both grow as fragments come, so that a waiting request costs nothing.
         self._records: Records = np.empty(0, columns.dtype)
-        self._covered = np.zeros(0, np.bool_)
+        self._covered = bytearray()
         if 0 in positions and known_tokens is not None:
             self._records = null_record(columns, int(known_tokens[0]))
-            self._covered = np.ones(1, np.bool_)
+            self._covered = bytearray(b"\1")
             self.released = 1
-
-    @property
-    def complete(self) -> bool:
-        return self.released >= self.positions.stop
-
-    @property
-    def covered(self) -> int:
-        """Where the prefix without gaps ends, released or not."""
-        ahead = self._covered[self.released - self.positions.start :]
-        if not len(ahead):
-            return self.released
-        gap = int(ahead.argmin())
-        return self.released + (len(ahead) if ahead[gap] else gap)
+        self._tokens: Tokens = self._records["token_ids"]
+        # Where the prefix without gaps ends, released or not.
+        self.covered = self.released
+        self.complete = self.released >= positions.stop
 
     def write(self, fragment: Fragment) -> None:
         """Takes duplicates and empty fragments, and drops those of older attempts."""
-        positions = fragment.positions
+        positions, start = fragment.positions, self.positions.start
         if fragment.lease.attempt < self.attempt or not positions:
             return
-        self._check(fragment)
-        first = self.positions.start
-        rows = slice(positions[0] - first, positions[-1] - first + 1, positions.step)
-        self._grow(rows.stop)
-        covered, records = self._covered[rows], self._records[rows]
-        if not covered.any():
-            records[:] = fragment.records
-        elif (records["token_ids"] != fragment.records["token_ids"])[covered].any():
-            raise ProtocolError(f"Two fragments disagree on the tokens of positions {positions}.")
+        first, last = positions.start - start, positions[-1] - start
+        self._check(fragment, first, last)
+        if last >= len(self._covered):
+            self._grow(last + 1)
+        if first == last and not self._covered[first]:  # a decode step's; numpy's slices take several times as long
+            self._records[first], self._covered[first] = fragment.records[0], True
         else:
-            records[~covered] = fragment.records[~covered]
-        covered[:] = True
+            self._merge(slice(first, last + 1, positions.step), fragment)
+        gap = self._covered.find(0, self.covered - start)
+        self.covered = start + (len(self._covered) if gap < 0 else gap)
 
     def release(self) -> range:
         """Makes the covered prefix final, and returns the positions that this added."""
-        before, self.released = self.released, self.covered
-        return range(before, self.released)
+        added = range(self.released, self.covered)
+        self.released, self.complete = self.covered, self.covered >= self.positions.stop
+        return added
 
     def read(self, start: int, stop: int) -> Records:
         if start < self.positions.start or stop > self.released:
             raise ProtocolError(f"Positions {start} to {stop} were read, but {self.released} has no result.")
         return self._records[start - self.positions.start : stop - self.positions.start]
 
+    def token_at(self, position: int) -> int:
+        """Of a released position."""
+        token: int = self._tokens.item(position - self.positions.start)
+        return token
+
     def restart(self, attempt: int) -> None:
         """Forgets all that is unreleased. From here on only this attempt's fragments count."""
-        self.attempt = attempt
-        self._covered[self.released - self.positions.start :] = False
+        self.attempt, self.covered = attempt, self.released
+        np.frombuffer(self._covered, np.bool_)[self.released - self.positions.start :] = False
 
-    def _check(self, fragment: Fragment) -> None:
+    def _merge(self, rows: slice, fragment: Fragment) -> None:
+        covered, records = np.frombuffer(self._covered, np.bool_)[rows], self._records[rows]
+        if not covered.any():
+            records[:] = fragment.records
+        elif (records["token_ids"] != fragment.records["token_ids"])[covered].any():
+            raise ProtocolError(f"Two fragments disagree on the tokens of positions {fragment.positions}.")
+        else:
+            records[~covered] = fragment.records[~covered]
+        covered[:] = True
+
+    def _check(self, fragment: Fragment, first_row: int, last_row: int) -> None:
         positions = fragment.positions
         if fragment.lease.attempt > self.attempt:
             raise ProtocolError(f"A fragment names attempt {fragment.lease.attempt}, which was never opened.")
         if fragment.columns != self.columns:
             raise ProtocolError(f"A fragment has {fragment.columns}, but the request asks for {self.columns}.")
-        if positions[0] not in self.positions or positions[-1] not in self.positions:
+        if first_row < 0 or last_row >= len(self.positions):
             raise ProtocolError(f"A fragment covers {positions}, outside the request's {self.positions}.")
         if self._known_tokens is not None:
             expected = self._known_tokens[positions.start : positions.stop : positions.step]
@@ -91,8 +96,8 @@ class Assembler:
 
     def _grow(self, rows: int) -> None:
         held = len(self._covered)
-        if rows > held:
-            size = min(max(rows, 2 * held, 64), len(self.positions))
-            records, covered = np.empty(size, self.columns.dtype), np.zeros(size, np.bool_)
-            records[:held], covered[:held] = self._records, self._covered
-            self._records, self._covered = records, covered
+        size = min(max(rows, 2 * held, 64), len(self.positions))
+        records = np.empty(size, self.columns.dtype)
+        records[:held] = self._records
+        self._records, self._tokens = records, records["token_ids"]
+        self._covered = self._covered + bytes(size - held)

@@ -1,6 +1,9 @@
 """Plain data to and from the protos between services. Malformed input raises ProtocolError."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import fields
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,7 +29,7 @@ from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
@@ -140,27 +143,55 @@ def read_job(message: pb.Job, owner: int = 0) -> Job:
     )
 
 
-def write_fragment(fragment: Fragment) -> pb.Fragment:
-    records, columns = fragment.records, fragment.columns
-    return pb.Fragment(
-        lease=write_lease(fragment.lease),
-        choice=fragment.choice,
-        positions=write_positions(fragment.positions),
+def write_fragments(items: Iterable[object]) -> list[pb.Fragments]:
+    """The fragments among these items, as one table for each kind of record. Those of a table keep their order."""
+    alike: dict[tuple[Columns, str], list[Fragment]] = defaultdict(list)
+    for item in items:
+        if isinstance(item, Fragment):
+            alike[item.columns, item.version].append(item)
+    return [_write_table(fragments, *kind) for kind, fragments in alike.items()]
+
+
+def _write_table(fragments: list[Fragment], columns: Columns, version: str) -> pb.Fragments:
+    leases, choices, positions, _, records, _ = zip(*fragments, strict=True)
+    requests, attempts = zip(*leases, strict=True)
+    words = [without_masks(each, columns) for each in records] if columns.mask else records
+    return pb.Fragments(
+        requests=requests,
+        attempts=attempts,
+        choices=choices,
+        starts=[each.start for each in positions],
+        strides=[each.step for each in positions],
+        counts=list(map(len, positions)),
         columns=pb.Columns(**columns._asdict()),
-        records=(without_masks(records, columns) if columns.mask else records).tobytes(),
-        masks=masks_of(records) if columns.mask else None,
-        version=fragment.version,
+        version=version,
+        records=b"".join([each.tobytes() for each in words]),
+        masks=[mask for each in records for mask in masks_of(each)] if columns.mask else None,
     )
 
 
-def read_fragment(message: pb.Fragment) -> Fragment:
-    columns, positions = _read_columns(message.columns), read_positions(message.positions)
-    records = _read_array(message.records, columns.without_mask.dtype, len(positions))
+def read_leases(table: pb.Fragments) -> list[Lease]:
+    return list(map(Lease, table.requests, table.attempts))
+
+
+def read_fragments(table: pb.Fragments) -> list[Fragment]:
+    columns, version, counts = _read_columns(table.columns), table.version, table.counts[:]
+    addresses = table.choices[:], table.starts[:], table.strides[:], counts
+    if len(set(map(len, (table.requests, table.attempts, *addresses)))) > 1:
+        raise ProtocolError("The fields of some fragments' addresses differ in length.")
+    if 0 in addresses[2]:
+        raise ProtocolError("Positions have a stride of 0.")
+    records = _read_array(table.records, columns.without_mask.dtype, sum(counts))
     if columns.mask:
-        if len(message.masks) != len(positions):
-            raise ProtocolError(f"A fragment has {len(message.masks)} sampling masks for {len(positions)} positions.")
-        records = with_masks(records, columns, list(message.masks))
-    return Fragment(read_lease(message.lease), message.choice, positions, columns, records, message.version)
+        if len(table.masks) != len(records):
+            raise ProtocolError(f"Fragments have {len(table.masks)} sampling masks for {len(records)} positions.")
+        records = with_masks(records, columns, list(table.masks))
+    return [
+        Fragment(lease, choice, range(start, start + count * step, step), columns, records[end - count : end], version)
+        for lease, end, choice, start, step, count in zip(
+            read_leases(table), accumulate(counts), *addresses, strict=True
+        )
+    ]
 
 
 def write_frame(frame: KvFrame) -> pb.KvFrame:

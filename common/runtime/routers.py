@@ -10,7 +10,7 @@ from common.protocol import wire
 from common.protocol.job_codec import JobReader
 from common.protocol.jobs import Job
 from common.protocol.ledger import WEIGHTS, Abort, Entry, Ledger
-from common.protocol.messages import Action, Cancel, Control, Event, Fragment, Identity, Load, Outcome
+from common.protocol.messages import FRAME_BYTES, Action, Cancel, Control, Event, Fragment, Identity, Load, Outcome
 from splitfill._internal import cluster_pb2 as pb
 
 # A control in an outbox acknowledges that control, and an entry says that it is applied.
@@ -103,8 +103,11 @@ class Routers:
         if outbox := self.outboxes.get(job.owner):
             if self.ledger.weights.version and isinstance(item, Fragment):
                 item = item._replace(version=self.ledger.weights.version)
-            for piece in (item,) if isinstance(item, Event) else item.pieces():
-                outbox.put(piece, piece.size_bytes)
+            if (size := item.size_bytes) <= FRAME_BYTES or isinstance(item, Event):
+                outbox.put(item, size)
+            else:
+                for piece in item.pieces():
+                    outbox.put(piece, piece.size_bytes)
 
     def congested(self, job: Job) -> bool:
         outbox = self.outboxes.get(job.owner)
@@ -122,7 +125,7 @@ class Routers:
 def write_report(items: list[Item], load: Load) -> pb.Report:
     return pb.Report(
         load=pb.Load(**load._asdict()),
-        fragments=[wire.write_fragment(item) for item in items if isinstance(item, Fragment)],
+        fragments=wire.write_fragments(items),
         events=[wire.write_event(item) for item in items if isinstance(item, Event)],
         acknowledged=max((item.number for item in items if isinstance(item, Control)), default=0),
         entries=[wire.write_entry(item) for item in items if isinstance(item, Entry)],

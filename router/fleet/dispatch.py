@@ -175,11 +175,12 @@ class Dispatcher:
             return
         request = attempt.owner.request
         try:
-            request.write(fragment._replace(version=_named(fragment.version or attempt.version, attempt.job)))
+            request.write(fragment, _named(fragment.version or attempt.version, attempt.job))
         except ProtocolError as error:
             self._end(attempt.owner, SplitfillError(str(error)))
         else:
-            self._settle(attempt)
+            if request.finish_reasons or not attempt.choices:
+                self._settle(attempt)
 
     def on_event(self, peer: Peer, event: Event) -> None:
         if not (attempt := self._attempts.get(event.lease)):

@@ -38,7 +38,7 @@ class Request:
         self.cached_tokens: int | None = None
         # Of the last results that were released.
         self.weight_version = ""
-        self.versions = {choice: Versions() for choice in job.choices}
+        self.versions = {choice: Versions(job.prompt_length) for choice in job.choices}
         # Where weights may change, a prompt's scores are released whole and with the first output, so that all have
         # one version.
         self.holds_prompt = False
@@ -47,28 +47,24 @@ class Request:
     def has_results(self) -> bool:
         return self.prompt.released > max(1, self.prompt.positions.start) or any(map(self._has_output, self.outputs))
 
-    def write(self, fragment: Fragment) -> None:
-        choices: Iterable[int] = ()
-        if fragment.choice == PROMPT:
+    def write(self, fragment: Fragment, version: str) -> None:
+        choice = fragment.choice
+        if choice == PROMPT:
             self.prompt.write(fragment)
-        elif output := self.outputs.get(fragment.choice):
+        elif output := self.outputs.get(choice):
             output.write(fragment)
-            choices = [fragment.choice]
-            if (
-                fragment.lease.attempt == output.attempt
-                and fragment.positions
-                and fragment.positions[0] >= output.released
-            ):
-                self.versions[fragment.choice].note(fragment.positions.start, fragment.version)
+            if fragment.lease.attempt == output.attempt and fragment.positions:
+                self.versions[choice].note(fragment.positions.start, version)
         else:
-            raise ProtocolError(f"A fragment names choice {fragment.choice}, which the request does not have.")
-        changed = not self.prompt.complete and self._prompt_is_due() and bool(self.prompt.release())
-        if changed:
-            self.weight_version, choices = fragment.version, self.outputs
+            raise ProtocolError(f"A fragment names choice {choice}, which the request does not have.")
         # Output waits for the prompt's scores, so a choice that has output never needs them again.
         if self.prompt.complete:
-            changed |= any([self._release(choice) for choice in choices])  # noqa: C419 (every one must run)
-        if changed:
+            if choice != PROMPT and self._release(choice):
+                self.on_change(self)
+        elif self._prompt_is_due() and self.prompt.release():
+            self.weight_version = version
+            for each in self.outputs if self.prompt.complete else ():
+                self._release(each)
             self.on_change(self)
 
     def resume(self, choices: Iterable[int]) -> list[Job]:
@@ -98,7 +94,7 @@ class Request:
         output = self.outputs[choice]
         if choice in self.finish_reasons or not (released := output.release()):
             return False
-        last_token = int(output.read(released.stop - 1, released.stop)["token_ids"][0])
+        last_token = output.token_at(released.stop - 1)
         if reason := self.job.sampling.finish_reason(released.stop - self.job.prompt_length, last_token):
             self.finish_reasons[choice] = reason
         self.weight_version = self.versions[choice].release(released.stop)

@@ -55,8 +55,9 @@ class Link:
         peer.acknowledged = report.acknowledged or peer.acknowledged
         for entry in entries if peer.member else ():
             dispatcher.fleet.learn(entry, peer)
-        for fragment in report.fragments:
-            dispatcher.on_fragment(wire.read_fragment(fragment))
+        for table in report.fragments:
+            for fragment in wire.read_fragments(table):
+                dispatcher.on_fragment(fragment)
         for event in report.events:
             dispatcher.on_event(peer, wire.read_event(event))
         for abort in report.aborts if peer.member else ():

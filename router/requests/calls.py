@@ -196,15 +196,14 @@ class Call:
                 if reader.done:
                     del self._readers[request]
                     self._dispatcher.remove(request)
-                for content in contents:
-                    for piece in content.pieces(most_bytes) if isinstance(content, Span) else [content]:
-                        if size >= most_bytes or len(batch) >= _PARTS:
-                            yield batch
-                            batch, size = [], 0
-                            await asyncio.sleep(0)
-                        self._count(index, piece)
-                        batch.append(Part(index, piece))
-                        size += 64 + (piece.size_bytes if isinstance(piece, Span) else 0)
+                for piece, piece_bytes in _sized(contents, most_bytes):
+                    if size >= most_bytes or len(batch) >= _PARTS:
+                        yield batch
+                        batch, size = [], 0
+                        await asyncio.sleep(0)
+                    self._count(index, piece)
+                    batch.append(Part(index, piece))
+                    size += 64 + piece_bytes
                 if reader.behind:
                     await asyncio.sleep(0)
             if self._error:
@@ -256,8 +255,7 @@ class Call:
             statistics.output_tokens += count
             now_s = time.monotonic()
             if last_s := self._last_output_s.get((index, content.choice)):
-                for _ in range(count):
-                    statistics.between_tokens_s.observe((now_s - last_s) / count)
+                statistics.between_tokens_s.observe((now_s - last_s) / count, times=count)
             else:
                 statistics.first_token_s.observe(now_s - self._started_s)
             self._last_output_s[index, content.choice] = now_s
@@ -280,6 +278,8 @@ class Call:
             self._cover(request)
         if request.mask_ids and request in self._readers:
             self._cover_masks(request)
+        if request in self._changed and not request.ended:  # its reading is due already
+            return
         pause_s = 0.0 if request.ended else self._paused_until_s - time.monotonic()
         if pause_s <= 0:
             self._wake.set()
@@ -313,3 +313,14 @@ class Call:
     def _fail(self, error: SplitfillError) -> None:
         self._error = self._error or error
         asyncio.get_running_loop().call_soon(self.close)  # not in the middle of the dispatcher's work
+
+
+def _sized(contents: list[Span | Usage], most_bytes: int) -> Iterator[tuple[Span | Usage, int]]:
+    """Each with its size, and the long ones in pieces."""
+    for content in contents:
+        if isinstance(content, Usage):
+            yield content, 0
+        elif (size := content.size_bytes) <= most_bytes:
+            yield content, size
+        else:
+            yield from ((piece, piece.size_bytes) for piece in content.pieces(most_bytes))

@@ -1,8 +1,10 @@
 """Reads a request's released results as the parts of a reply, with their text."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from common.protocol.assembly import Assembler
 from common.protocol.jobs import PROMPT
 from common.protocol.masks import masks_of, size_of
 from common.protocol.records import Records, bare
@@ -44,18 +46,31 @@ class Span(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        mask_ids = sum(map(size_of, masks_of(self.records)))
-        return self.records.nbytes + 4 * mask_ids + sum(4 * len(text) + 4 for text in self.texts or ())
+        size = self.records.nbytes + (4 * (len("".join(self.texts)) + len(self.texts)) if self.texts else 0)
+        return size + 4 * sum(map(size_of, masks_of(self.records))) if self.records.dtype.hasobject else size
 
     def pieces(self, most_bytes: int) -> Iterator["Span"]:
         longest_text = max(map(len, self.texts)) if self.texts else 0
         widest_mask = max(map(size_of, masks)) if (masks := masks_of(self.records)) else 0
         rows = max(1, most_bytes // (self.records.itemsize + 4 * (longest_text + widest_mask) + 4))
-        if len(self.records) <= rows:
-            yield self
-            return
         for first in range(self.start, self.stop, rows):
             yield self.cut(first, first + rows)
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """How far one choice has been read."""
+
+    output: Assembler
+    text: OutputText | None
+    # The first position that has no text yet, and the first that has not been given out.
+    decoded: int
+    sent: int
+    finished: bool = False
+
+    @property
+    def behind(self) -> bool:
+        return self.text is not None and self.decoded < self.output.released and not self.text.stopped_by
 
 
 class Reader:
@@ -71,31 +86,33 @@ class Reader:
     ) -> None:
         self.request = request
         self._choices, self._prompt_texts, self._stop_choice = choices, prompt_texts, stop_choice
-        self._texts = {choice: new_text() for choice in request.outputs} if new_text else {}
-        self._prompt_sent = 0
-        self._decoded = dict.fromkeys(request.outputs, request.job.prompt_length)
-        self._sent = dict(self._decoded)
-        self._finished: set[int] = set()
+        self._prompt_sent, first = 0, request.job.prompt_length
+        self._cursors = {
+            choice: _Cursor(output, new_text() if new_text else None, first, first)
+            for choice, output in request.outputs.items()
+        }
         self.behind = self.done = False
 
     def read(self) -> list[Span | Usage]:
         """All that is new, unless it leaves the reader `behind`. The last thing that it ever gives is the usage."""
         request, job = self.request, self.request.job
-        parts: list[Span | Usage] = [*self._read_prompt()]
+        parts: list[Span | Usage] = [*self._read_prompt()] if self._prompt_sent < job.prompt_length else []
         unread, request.unread = request.unread, set()
         room = _READ_TOKENS
-        for choice in sorted(unread - self._finished):
-            if choice in self._texts:
-                room -= self._decode(choice, room)
-            if self._is_behind(choice):
+        for choice in sorted(unread):
+            if (cursor := self._cursors[choice]).finished:
+                continue
+            if cursor.text:
+                room -= self._decode(choice, cursor, cursor.text, room)
+            if behind := cursor.behind:
                 request.unread.add(choice)
-            parts += self._read_choice(choice)
+            parts += self._read_choice(choice, cursor, None if behind else request.finish_reasons.get(choice))
         self.behind = bool(request.unread)
         if request.ended and not (request.error or self.behind):
             if not job.choices:
                 empty = bare(job.tokens[:0])
                 parts += [Span(choice, job.prompt_length, empty, [], "length") for choice in range(self._choices)]
-            output_tokens = sum(sent - job.prompt_length for sent in self._sent.values())
+            output_tokens = sum(cursor.sent - job.prompt_length for cursor in self._cursors.values())
             parts.append(
                 Usage(
                     job.prompt_length,
@@ -116,48 +133,37 @@ class Reader:
                 self._prompt_sent = stop
                 yield Span(PROMPT, start, records, texts and texts[start:stop])
 
-    def _read_choice(self, choice: int) -> list[Span]:
-        output, start, texts = self.request.outputs[choice], self._sent[choice], None
-        reason = None if self._is_behind(choice) else self.request.finish_reasons.get(choice)
-        if choice in self._texts:
-            texts = self._texts[choice].take(finished=reason is not None)
-        stop = self._sent[choice] = output.released if texts is None else start + len(texts)
-        if reason:
-            self._finished.add(choice)
-        records = output.read(start, stop)
-        unscored = min(max(0, self.request.job.output_scoring.start - start), len(records))
+    def _read_choice(self, choice: int, cursor: _Cursor, reason: FinishReason | None) -> list[Span]:
+        """A span ends where the weights change, and where scores begin."""
+        output, start, scores_start = cursor.output, cursor.sent, self.request.job.output_scoring.start
+        texts = cursor.text.take(finished=reason is not None) if cursor.text else None
+        stop = cursor.sent = output.released if texts is None else start + len(texts)
         spans = []
-        if unscored:
-            spans.append(Span(choice, start, bare(records["token_ids"][:unscored]), texts and texts[:unscored]))
-        if unscored < len(records):
-            spans.append(Span(choice, start + unscored, records[unscored:], texts and texts[unscored:]))
-        runs = self.request.versions[choice].runs(start, stop)
-        if len(runs) == 1:
-            spans = [span._replace(version=runs[0][2]) for span in spans]
-        else:
-            cuts = (span.cut(first, last)._replace(version=version) for span in spans for first, last, version in runs)
-            spans = [span for span in cuts if len(span.records)]
-        if reason and not spans:  # an abort brings no token
-            spans.append(Span(choice, stop, records, texts))
+        for first, last, version in self.request.versions[choice].runs(start, stop):
+            own_texts = texts and texts[first - start : last - start]
+            span = Span(choice, first, output.read(first, last), own_texts, None, None, version)
+            if first < scores_start:
+                unscored, span = span.cut(first, scores_start), span.cut(scores_start, last)
+                spans.append(unscored._replace(records=bare(unscored.records["token_ids"])))
+            if last > scores_start:
+                spans.append(span)
         if reason:
-            stop_string = self._texts[choice].stopped_by if choice in self._texts else None
-            stopped_by = (stop_string or int(records["token_ids"][-1])) if reason == "stop" else None
-            spans[-1] = spans[-1]._replace(finish_reason=reason, stopped_by=stopped_by)
+            cursor.finished = True
+            end = spans.pop() if spans else Span(choice, stop, output.read(stop, stop), texts)  # an abort has no token
+            stop_string = cursor.text.stopped_by if cursor.text else None
+            stopped_by = (stop_string or int(end.records["token_ids"][-1])) if reason == "stop" else None
+            spans.append(end._replace(finish_reason=reason, stopped_by=stopped_by))
         return spans
 
-    def _is_behind(self, choice: int) -> bool:
-        text = self._texts.get(choice)
-        return bool(text and not text.stopped_by and self._decoded[choice] < self.request.outputs[choice].released)
-
-    def _decode(self, choice: int, most: int) -> int:
+    def _decode(self, choice: int, cursor: _Cursor, text: OutputText, most: int) -> int:
         """Returns how many tokens it took."""
-        request, output, start = self.request, self.request.outputs[choice], self._decoded[choice]
+        request, start, released = self.request, cursor.decoded, cursor.output.released
         reason = request.finish_reasons.get(choice)
-        for token in output.read(start, min(output.released, start + most))["token_ids"].tolist():
-            self._decoded[choice] += 1
-            last = reason is not None and self._decoded[choice] == output.released
-            may_stop = self._decoded[choice] - request.job.prompt_length > request.job.sampling.min_tokens
-            if self._texts[choice].push(token, silent=last and reason == "stop", last=last, may_stop=may_stop):
+        unstoppable = request.job.prompt_length + request.job.sampling.min_tokens
+        for token in cursor.output.read(start, min(released, start + most))["token_ids"].tolist():
+            cursor.decoded += 1
+            last = reason is not None and cursor.decoded == released
+            if text.push(token, silent=last and reason == "stop", last=last, may_stop=cursor.decoded > unstoppable):
                 self._stop_choice(request, choice)
                 break
-        return self._decoded[choice] - start
+        return cursor.decoded - start

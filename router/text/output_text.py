@@ -32,7 +32,8 @@ class OutputText:
         self.stopped_by: str | None = None
         self._vocabulary, self._stops, self._include_stop = vocabulary, stops, include_stop
         self._skipped = vocabulary.special if skip_special else frozenset()
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The bytes of a character that is not whole yet.
+        self._partial = b""
         self._held: list[str] = []
         # For each held token: its bytes, and whether they end inside a character.
         self._held_data: list[tuple[bytes, bool]] = []
@@ -45,12 +46,14 @@ class OutputText:
             unseen = any(spelling in stop for stop in self._stops)
             silent = not unseen
         data = b"" if silent else data
-        piece = self._decoder.decode(data, final=last)
+        undecoded = self._partial + data
+        piece, taken = codecs.utf_8_decode(undecoded, "replace", last)
+        self._partial = undecoded[taken:]
         if unseen:
             piece = _Unseen(piece)
             piece.shown = Trimmed(piece.removesuffix(spelling), b"")
         self._held.append(Trimmed(piece, data) if silent else piece)
-        self._held_data.append((data, bool(self._decoder.getstate()[0])))
+        self._held_data.append((data, bool(self._partial)))
         if not (self._stops and may_stop):
             return False
         text = "".join(self._held)
@@ -63,8 +66,11 @@ class OutputText:
 
     def take(self, finished: bool) -> list[str]:
         """The texts of the next tokens that are safe to send."""
+        if not self._stops:
+            taken, self._held, self._held_data = self._held, [], []
+            return taken
         count = len(self._held)
-        if self._stops and not finished:
+        if not finished:
             unsafe = self._longest_open_stop()
             while unsafe > 0 or (count and self._held_data[count - 1][1]):
                 count -= 1

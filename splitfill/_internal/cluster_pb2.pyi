@@ -310,49 +310,65 @@ class Positions(_message.Message):
 Global___Positions: _TypeAlias = Positions  # noqa: Y015
 
 @_typing.final
-class Fragment(_message.Message):
+class Fragments(_message.Message):
+    """Fragments that have the same columns and version, such as a step's. Each has one entry in each of the first six fields."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    LEASE_FIELD_NUMBER: _builtins.int
-    CHOICE_FIELD_NUMBER: _builtins.int
-    POSITIONS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    STRIDES_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
-    RECORDS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
-    choice: _builtins.int
-    """-1 is the prompt."""
-    records: _builtins.bytes
-    """32-bit words, little-endian, one record a position."""
     version: _builtins.str
+    records: _builtins.bytes
+    """32-bit words, little-endian: one record a position, fragment after fragment."""
     @_builtins.property
-    def lease(self) -> Global___Lease: ...
+    def requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def positions(self) -> Global___Positions: ...
+    def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """-1 is the prompt."""
+
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def columns(self) -> Global___Columns: ...
     @_builtins.property
     def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """With Columns.mask: one a position, in the form of common/protocol/masks.py."""
+        """With Columns.mask: one a record, in the form of common/protocol/masks.py."""
 
     def __init__(
         self,
         *,
-        lease: Global___Lease | None = ...,
-        choice: _builtins.int = ...,
-        positions: Global___Positions | None = ...,
+        requests: _abc.Iterable[_builtins.str] | None = ...,
+        attempts: _abc.Iterable[_builtins.int] | None = ...,
+        choices: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
+        strides: _abc.Iterable[_builtins.int] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
         columns: Global___Columns | None = ...,
-        records: _builtins.bytes = ...,
         version: _builtins.str = ...,
+        records: _builtins.bytes = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "lease", b"lease", "positions", b"positions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "columns", b"columns", "lease", b"lease", "masks", b"masks", "positions", b"positions", "records", b"records", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "choices", b"choices", "columns", b"columns", "counts", b"counts", "masks", b"masks", "records", b"records", "requests", b"requests", "starts", b"starts", "strides", b"strides", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Fragment: _TypeAlias = Fragment  # noqa: Y015
+Global___Fragments: _TypeAlias = Fragments  # noqa: Y015
 
 @_typing.final
 class Region(_message.Message):
@@ -454,7 +470,7 @@ class Delivery(_message.Message):
     FRAMES_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragment]: ...
+    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragments]: ...
     @_builtins.property
     def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvFrame]: ...
     @_builtins.property
@@ -464,7 +480,7 @@ class Delivery(_message.Message):
     def __init__(
         self,
         *,
-        fragments: _abc.Iterable[Global___Fragment] | None = ...,
+        fragments: _abc.Iterable[Global___Fragments] | None = ...,
         frames: _abc.Iterable[Global___KvFrame] | None = ...,
         offer: Global___StagingOffer | None = ...,
     ) -> None: ...
@@ -1124,7 +1140,7 @@ class Report(_message.Message):
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
-    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragment]: ...
+    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fragments]: ...
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
     @_builtins.property
@@ -1138,7 +1154,7 @@ class Report(_message.Message):
         *,
         identity: Global___Identity | None = ...,
         load: Global___Load | None = ...,
-        fragments: _abc.Iterable[Global___Fragment] | None = ...,
+        fragments: _abc.Iterable[Global___Fragments] | None = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
         acknowledged: _builtins.int = ...,
         entries: _abc.Iterable[Global___Entry] | None = ...,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitfill._internal import cluster_pb2 as splitfill_dot___internal_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsplitfill/_internal/group.proto\x12\x18splitfill.internal.group\x1a!splitfill/_internal/cluster.proto\"\x1d\n\x07Welcome\x12\x12\n\nstore_port\x18\x01 \x01(\r\"\x84\x01\n\x05Order\x12\x34\n\x07welcome\x18\x01 \x01(\x0b\x32!.splitfill.internal.group.WelcomeH\x00\x12\x0e\n\x04plan\x18\x02 \x01(\x0cH\x00\x12*\n\x05\x63hore\x18\x03 \x01(\x0b\x32\x19.splitfill.internal.ChoreH\x00\x42\t\n\x07\x63ontent\"i\n\x0bStepResults\x12/\n\tfragments\x18\x01 \x03(\x0b\x32\x1c.splitfill.internal.Fragment\x12)\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x19.splitfill.internal.Event\"V\n\tHeldFrame\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.splitfill.internal.KvFrame\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\x8a\x01\n\nDecodePool\x12>\n\x05pages\x18\x01 \x03(\x0b\x32/.splitfill.internal.group.DecodePool.PagesEntry\x12\x0e\n\x06intake\x18\x02 \x01(\t\x1a,\n\nPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xed\x01\n\nRankStatus\x12\x11\n\tcongested\x18\x01 \x03(\t\x12.\n\x0bundelivered\x18\x02 \x03(\x0b\x32\x19.splitfill.internal.Event\x12*\n\x04work\x18\x03 \x01(\x0b\x32\x1c.splitfill.internal.RankWork\x12\x10\n\x08stopping\x18\x04 \x01(\x08\x12\x33\n\x06\x66rames\x18\x05 \x03(\x0b\x32#.splitfill.internal.group.HeldFrame\x12)\n\x06\x66\x61ults\x18\x06 \x03(\x0b\x32\x19.splitfill.internal.Event\"\x99\x02\n\nRankReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12.\n\x08identity\x18\x02 \x01(\x0b\x32\x1c.splitfill.internal.Identity\x12\x32\n\x04pool\x18\x05 \x01(\x0b\x32$.splitfill.internal.group.DecodePool\x12\x34\n\x05steps\x18\x03 \x03(\x0b\x32%.splitfill.internal.group.StepResults\x12\x34\n\x06status\x18\x04 \x01(\x0b\x32$.splitfill.internal.group.RankStatus\x12-\n\x08verdicts\x18\x06 \x03(\x0b\x32\x1b.splitfill.internal.Verdict\"J\n\x08PageCopy\x12\x0e\n\x06source\x18\x01 \x01(\r\x12\x0e\n\x06target\x18\x02 \x01(\r\x12\x13\n\x06window\x18\x03 \x01(\x11H\x00\x88\x01\x01\x42\t\n\x07_window\"\x99\x01\n\x05\x43hunk\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.splitfill.internal.Lease\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\x12\r\n\x05pages\x18\x04 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x08\x12\x14\n\x0cstate_source\x18\x06 \x01(\x11\x12\x14\n\x0cstate_target\x18\x07 \x01(\x11\"\x99\x01\n\x0bPrefillPlan\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.splitfill.internal.Job\x12/\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x1f.splitfill.internal.group.Chunk\x12\x32\n\x06\x63opies\x18\x03 \x03(\x0b\x32\".splitfill.internal.group.PageCopy\"\x1a\n\tPageTable\x12\r\n\x05pages\x18\x01 \x03(\x11\"A\n\x06\x43hoice\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.splitfill.internal.Lease\x12\r\n\x05index\x18\x02 \x01(\r\"\xb9\x02\n\x0c\x43ontinuation\x12\x30\n\x06\x63hoice\x18\x01 \x01(\x0b\x32 .splitfill.internal.group.Choice\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x01(\x0c\x12\x42\n\x06tables\x18\x05 \x03(\x0b\x32\x32.splitfill.internal.group.Continuation.TablesEntry\x12\x32\n\x06\x63opies\x18\x06 \x03(\x0b\x32\".splitfill.internal.group.PageCopy\x1aR\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.splitfill.internal.group.PageTable:\x02\x38\x01\"*\n\x08\x41rrivals\x12\r\n\x05pages\x18\x01 \x03(\x11\x12\x0f\n\x07tickets\x18\x02 \x03(\x04\"\xc5\x02\n\nDecodePlan\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.splitfill.internal.Job\x12=\n\rcontinuations\x18\x02 \x03(\x0b\x32&.splitfill.internal.group.Continuation\x12/\n\x05\x65nded\x18\x03 \x03(\x0b\x32 .splitfill.internal.group.Choice\x12\x34\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\".splitfill.internal.group.Arrivals\x12\x0f\n\x07\x64ropped\x18\x05 \x03(\x04\x12\x10\n\x08\x61\x64\x61pters\x18\x14 \x03(\t\x12\x13\n\x0b\x62\x61tch_sizes\x18\x06 \x03(\r\x12\x32\n\x06\x63opies\x18\x1e \x03(\x0b\x32\".splitfill.internal.group.PageCopy2Z\n\x05Group\x12Q\n\x04Join\x12$.splitfill.internal.group.RankReport\x1a\x1f.splitfill.internal.group.Order(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsplitfill/_internal/group.proto\x12\x18splitfill.internal.group\x1a!splitfill/_internal/cluster.proto\"\x1d\n\x07Welcome\x12\x12\n\nstore_port\x18\x01 \x01(\r\"\x84\x01\n\x05Order\x12\x34\n\x07welcome\x18\x01 \x01(\x0b\x32!.splitfill.internal.group.WelcomeH\x00\x12\x0e\n\x04plan\x18\x02 \x01(\x0cH\x00\x12*\n\x05\x63hore\x18\x03 \x01(\x0b\x32\x19.splitfill.internal.ChoreH\x00\x42\t\n\x07\x63ontent\"j\n\x0bStepResults\x12\x30\n\tfragments\x18\x01 \x03(\x0b\x32\x1d.splitfill.internal.Fragments\x12)\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x19.splitfill.internal.Event\"V\n\tHeldFrame\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.splitfill.internal.KvFrame\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\x8a\x01\n\nDecodePool\x12>\n\x05pages\x18\x01 \x03(\x0b\x32/.splitfill.internal.group.DecodePool.PagesEntry\x12\x0e\n\x06intake\x18\x02 \x01(\t\x1a,\n\nPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xed\x01\n\nRankStatus\x12\x11\n\tcongested\x18\x01 \x03(\t\x12.\n\x0bundelivered\x18\x02 \x03(\x0b\x32\x19.splitfill.internal.Event\x12*\n\x04work\x18\x03 \x01(\x0b\x32\x1c.splitfill.internal.RankWork\x12\x10\n\x08stopping\x18\x04 \x01(\x08\x12\x33\n\x06\x66rames\x18\x05 \x03(\x0b\x32#.splitfill.internal.group.HeldFrame\x12)\n\x06\x66\x61ults\x18\x06 \x03(\x0b\x32\x19.splitfill.internal.Event\"\x99\x02\n\nRankReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12.\n\x08identity\x18\x02 \x01(\x0b\x32\x1c.splitfill.internal.Identity\x12\x32\n\x04pool\x18\x05 \x01(\x0b\x32$.splitfill.internal.group.DecodePool\x12\x34\n\x05steps\x18\x03 \x03(\x0b\x32%.splitfill.internal.group.StepResults\x12\x34\n\x06status\x18\x04 \x01(\x0b\x32$.splitfill.internal.group.RankStatus\x12-\n\x08verdicts\x18\x06 \x03(\x0b\x32\x1b.splitfill.internal.Verdict\"J\n\x08PageCopy\x12\x0e\n\x06source\x18\x01 \x01(\r\x12\x0e\n\x06target\x18\x02 \x01(\r\x12\x13\n\x06window\x18\x03 \x01(\x11H\x00\x88\x01\x01\x42\t\n\x07_window\"\x99\x01\n\x05\x43hunk\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.splitfill.internal.Lease\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\x12\r\n\x05pages\x18\x04 \x03(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x08\x12\x14\n\x0cstate_source\x18\x06 \x01(\x11\x12\x14\n\x0cstate_target\x18\x07 \x01(\x11\"\x99\x01\n\x0bPrefillPlan\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.splitfill.internal.Job\x12/\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x1f.splitfill.internal.group.Chunk\x12\x32\n\x06\x63opies\x18\x03 \x03(\x0b\x32\".splitfill.internal.group.PageCopy\"\x1a\n\tPageTable\x12\r\n\x05pages\x18\x01 \x03(\x11\"A\n\x06\x43hoice\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.splitfill.internal.Lease\x12\r\n\x05index\x18\x02 \x01(\r\"\xb9\x02\n\x0c\x43ontinuation\x12\x30\n\x06\x63hoice\x18\x01 \x01(\x0b\x32 .splitfill.internal.group.Choice\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x01(\x0c\x12\x42\n\x06tables\x18\x05 \x03(\x0b\x32\x32.splitfill.internal.group.Continuation.TablesEntry\x12\x32\n\x06\x63opies\x18\x06 \x03(\x0b\x32\".splitfill.internal.group.PageCopy\x1aR\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.splitfill.internal.group.PageTable:\x02\x38\x01\"*\n\x08\x41rrivals\x12\r\n\x05pages\x18\x01 \x03(\x11\x12\x0f\n\x07tickets\x18\x02 \x03(\x04\"\xc5\x02\n\nDecodePlan\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.splitfill.internal.Job\x12=\n\rcontinuations\x18\x02 \x03(\x0b\x32&.splitfill.internal.group.Continuation\x12/\n\x05\x65nded\x18\x03 \x03(\x0b\x32 .splitfill.internal.group.Choice\x12\x34\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\".splitfill.internal.group.Arrivals\x12\x0f\n\x07\x64ropped\x18\x05 \x03(\x04\x12\x10\n\x08\x61\x64\x61pters\x18\x14 \x03(\t\x12\x13\n\x0b\x62\x61tch_sizes\x18\x06 \x03(\r\x12\x32\n\x06\x63opies\x18\x1e \x03(\x0b\x32\".splitfill.internal.group.PageCopy2Z\n\x05Group\x12Q\n\x04Join\x12$.splitfill.internal.group.RankReport\x1a\x1f.splitfill.internal.group.Order(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,35 +41,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ORDER']._serialized_start=128
   _globals['_ORDER']._serialized_end=260
   _globals['_STEPRESULTS']._serialized_start=262
-  _globals['_STEPRESULTS']._serialized_end=367
-  _globals['_HELDFRAME']._serialized_start=369
-  _globals['_HELDFRAME']._serialized_end=455
-  _globals['_DECODEPOOL']._serialized_start=458
-  _globals['_DECODEPOOL']._serialized_end=596
-  _globals['_DECODEPOOL_PAGESENTRY']._serialized_start=552
-  _globals['_DECODEPOOL_PAGESENTRY']._serialized_end=596
-  _globals['_RANKSTATUS']._serialized_start=599
-  _globals['_RANKSTATUS']._serialized_end=836
-  _globals['_RANKREPORT']._serialized_start=839
-  _globals['_RANKREPORT']._serialized_end=1120
-  _globals['_PAGECOPY']._serialized_start=1122
-  _globals['_PAGECOPY']._serialized_end=1196
-  _globals['_CHUNK']._serialized_start=1199
-  _globals['_CHUNK']._serialized_end=1352
-  _globals['_PREFILLPLAN']._serialized_start=1355
-  _globals['_PREFILLPLAN']._serialized_end=1508
-  _globals['_PAGETABLE']._serialized_start=1510
-  _globals['_PAGETABLE']._serialized_end=1536
-  _globals['_CHOICE']._serialized_start=1538
-  _globals['_CHOICE']._serialized_end=1603
-  _globals['_CONTINUATION']._serialized_start=1606
-  _globals['_CONTINUATION']._serialized_end=1919
-  _globals['_CONTINUATION_TABLESENTRY']._serialized_start=1837
-  _globals['_CONTINUATION_TABLESENTRY']._serialized_end=1919
-  _globals['_ARRIVALS']._serialized_start=1921
-  _globals['_ARRIVALS']._serialized_end=1963
-  _globals['_DECODEPLAN']._serialized_start=1966
-  _globals['_DECODEPLAN']._serialized_end=2291
-  _globals['_GROUP']._serialized_start=2293
-  _globals['_GROUP']._serialized_end=2383
+  _globals['_STEPRESULTS']._serialized_end=368
+  _globals['_HELDFRAME']._serialized_start=370
+  _globals['_HELDFRAME']._serialized_end=456
+  _globals['_DECODEPOOL']._serialized_start=459
+  _globals['_DECODEPOOL']._serialized_end=597
+  _globals['_DECODEPOOL_PAGESENTRY']._serialized_start=553
+  _globals['_DECODEPOOL_PAGESENTRY']._serialized_end=597
+  _globals['_RANKSTATUS']._serialized_start=600
+  _globals['_RANKSTATUS']._serialized_end=837
+  _globals['_RANKREPORT']._serialized_start=840
+  _globals['_RANKREPORT']._serialized_end=1121
+  _globals['_PAGECOPY']._serialized_start=1123
+  _globals['_PAGECOPY']._serialized_end=1197
+  _globals['_CHUNK']._serialized_start=1200
+  _globals['_CHUNK']._serialized_end=1353
+  _globals['_PREFILLPLAN']._serialized_start=1356
+  _globals['_PREFILLPLAN']._serialized_end=1509
+  _globals['_PAGETABLE']._serialized_start=1511
+  _globals['_PAGETABLE']._serialized_end=1537
+  _globals['_CHOICE']._serialized_start=1539
+  _globals['_CHOICE']._serialized_end=1604
+  _globals['_CONTINUATION']._serialized_start=1607
+  _globals['_CONTINUATION']._serialized_end=1920
+  _globals['_CONTINUATION_TABLESENTRY']._serialized_start=1838
+  _globals['_CONTINUATION_TABLESENTRY']._serialized_end=1920
+  _globals['_ARRIVALS']._serialized_start=1922
+  _globals['_ARRIVALS']._serialized_end=1964
+  _globals['_DECODEPLAN']._serialized_start=1967
+  _globals['_DECODEPLAN']._serialized_end=2292
+  _globals['_GROUP']._serialized_start=2294
+  _globals['_GROUP']._serialized_end=2384
 # @@protoc_insertion_point(module_scope)

@@ -81,13 +81,13 @@ class StepResults(_message.Message):
     FRAGMENTS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Fragment]: ...
+    def fragments(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Fragments]: ...
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Event]: ...
     def __init__(
         self,
         *,
-        fragments: _abc.Iterable[_cluster_pb2.Fragment] | None = ...,
+        fragments: _abc.Iterable[_cluster_pb2.Fragments] | None = ...,
         events: _abc.Iterable[_cluster_pb2.Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015

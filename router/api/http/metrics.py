@@ -58,7 +58,7 @@ class Metrics(Collector):
         ):
             yield CounterMetricFamily(f"splitfill_{name}", meaning, total)
         for histogram in (statistics.request_s, statistics.first_token_s, statistics.between_tokens_s):
-            yield from histogram.collect()
+            yield histogram.metric()
         for name, (meaning, read) in _WORKER_GAUGES.items():
             gauge = GaugeMetricFamily(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
             for peer in dispatcher.fleet.peers:

@@ -17,6 +17,7 @@ from splitfill.results import Usage
 
 # The size of a span that renders in about two milliseconds.
 SPAN_BYTES = 16 << 10
+_SHORT_BYTES = SPAN_BYTES // 4
 
 
 def _joined(first: Records, second: Records) -> Records:
@@ -32,7 +33,7 @@ class Spans(list[Span]):
         """Joins short spans, since rendering has a cost for each."""
         last = self[-1] if self else None
         alike = last is not None and (last.scored, last.version) == (span.scored, span.version)
-        if last is None or not alike or last.records.nbytes + span.records.nbytes > SPAN_BYTES // 4:
+        if last is None or not alike or last.records.nbytes + span.records.nbytes > _SHORT_BYTES:
             self.append(span)
         else:
             records = _joined(last.records, span.records)
@@ -42,11 +43,14 @@ class Spans(list[Span]):
     def since(self, position: int) -> "Spans":
         return Spans(span.cut(position, span.stop) for span in self if span.stop > position)
 
-    def rows(self, render: Callable[[Span], list[Any]]) -> Array:
+    def rows(self, render: Callable[[Span], list[Any]]) -> Array | list[Any]:
+        """One short span, as most events have, is rendered at once: to defer it would cost more."""
+        if len(self) == 1 and 0 < self[0].records.nbytes <= _SHORT_BYTES:
+            return render(self[0])
         return Array(render(span) for span in self if len(span.records))
 
     @property
-    def token_ids(self) -> Array:
+    def token_ids(self) -> Array | list[int]:
         return self.rows(lambda span: span.records["token_ids"].tolist())
 
     @property

@@ -183,7 +183,7 @@ class Sglang(Dialect[SglangRequest]):
             meta_info["top_p_token_offsets"] = Text(in_base64([offsets.tobytes()]))
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta_info}
 
-    def _logprobs(self, results: Results, output: Spans) -> Iterator[tuple[str, Array]]:
+    def _logprobs(self, results: Results, output: Spans) -> Iterator[tuple[str, object]]:
         option = partial(self._option, index=results.index)
         start, named, rows = option("logprob_start_len"), option("token_ids_logprob"), self.body.token_ids_logprob_rows
         prompt = results.prompt.since(start) if start >= 0 else Spans()

@@ -91,6 +91,6 @@ def test_results_count_at_least_their_size_on_the_wire():
     fragment = Fragment(lease, 127, range(2**24, 2**24 + 256, 128), columns, np.zeros(2, columns.dtype))
     for item, report in [
         (event, pb.Report(events=[wire.write_event(event)])),
-        (fragment, pb.Report(fragments=[wire.write_fragment(fragment)])),
+        (fragment, pb.Report(fragments=wire.write_fragments([fragment]))),
     ]:
         assert 0 <= item.size_bytes - report.ByteSize() < 64

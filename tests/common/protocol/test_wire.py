@@ -18,49 +18,57 @@ from splitfill._internal import cluster_pb2 as pb
 
 UINT32 = st.one_of(st.integers(0, 12), st.integers(0, 2**32 - 1))
 POSITIONS = st.builds(pb.Positions, start=UINT32, stride=UINT32, count=UINT32)
+COLUMNS = st.builds(Columns, st.booleans(), st.booleans(), st.booleans(), st.integers(0, 4), st.integers(0, 3))
 JOB = Job(Lease("r", 0), np.arange(10, dtype=np.int32), 10, (0,))
 
 
 @st.composite
 def fragments(draw):
-    columns = draw(
-        st.builds(Columns, st.booleans(), st.booleans(), st.booleans(), st.integers(0, 4), st.integers(0, 3))
-    )
+    columns = draw(st.one_of(st.just(Columns(True)), COLUMNS))
     start, stride, count = draw(st.integers(0, 9)), draw(st.integers(1, 8)), draw(st.integers(0, 5))
     data = draw(st.binary(min_size=count * columns.dtype.itemsize, max_size=count * columns.dtype.itemsize))
     positions = range(start, start + stride * count, stride)
-    return Fragment(Lease("r", 0), draw(st.integers(-1, 3)), positions, columns, np.frombuffer(data, columns.dtype))
+    lease, version = Lease(draw(st.sampled_from("rs")), draw(st.integers(0, 1))), draw(st.sampled_from(["", "v2"]))
+    return Fragment(lease, draw(st.integers(-1, 3)), positions, columns, np.frombuffer(data, columns.dtype), version)
 
 
-def assemble(message):
-    """Whatever it is given, it gives a fragment that is whole, or raises ProtocolError."""
+def assemble(table):
+    """Whatever it is given, it gives fragments that are whole, or raises ProtocolError."""
     with contextlib.suppress(ProtocolError):
-        fragment = wire.read_fragment(message)
-        assert fragment.records.nbytes == len(message.records) and len(fragment.records) == len(fragment.positions)
-        assembler = Assembler(range(40), fragment.columns)
-        assembler.write(fragment)
-        assert len(assembler.release()) <= len(fragment.positions)
+        read = wire.read_fragments(table)
+        assert sum(fragment.records.nbytes for fragment in read) == len(table.records)
+        for fragment in read:
+            assert len(fragment.records) == len(fragment.positions)
+            assembler = Assembler(range(40), fragment.columns)
+            assembler.write(fragment)
+            assert len(assembler.release()) <= len(fragment.positions)
 
 
-@given(fragments())
-def test_a_fragment_survives_the_wire(fragment):
-    read = wire.read_fragment(pb.Fragment.FromString(wire.write_fragment(fragment).SerializeToString()))
-    assert read[:-1] == fragment[:-1] and read.records.tobytes() == fragment.records.tobytes()
+@given(st.lists(fragments(), max_size=6))
+def test_fragments_survive_the_wire_in_one_table_for_each_kind(sent):
+    def by_kind(fragments):
+        in_order = sorted(fragments, key=lambda each: (each.columns, each.version))
+        return [each._replace(records=each.records.tobytes()) for each in in_order]
+
+    tables = [pb.Fragments.FromString(table.SerializeToString()) for table in wire.write_fragments(sent)]
+    assert by_kind(each for table in tables for each in wire.read_fragments(table)) == by_kind(sent)
+    assert len(tables) == len({(each.columns, each.version) for each in sent})
 
 
 @settings(max_examples=400)
 @given(fragments(), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=3), st.integers(0, 3))
 def test_damaged_bytes_get_an_error_and_not_a_crash(fragment, damage, cut):
-    data = bytearray(wire.write_fragment(fragment).SerializeToString())
+    data = bytearray(wire.write_fragments([fragment, fragment])[0].SerializeToString())
     for at, byte in damage:
         data[at % len(data)] = byte
     with contextlib.suppress(DecodeError):
-        assemble(pb.Fragment.FromString(bytes(data[: len(data) - cut])))
+        assemble(pb.Fragments.FromString(bytes(data[: len(data) - cut])))
 
 
 @given(POSITIONS, st.builds(pb.Columns, logprob=st.booleans(), top_k=UINT32, named=UINT32), st.binary(max_size=48))
 def test_absurd_fields_get_an_error_and_not_a_crash(positions, columns, records):
-    assemble(pb.Fragment(positions=positions, columns=columns, records=records))
+    address = {"starts": [positions.start], "strides": [positions.stride], "counts": [positions.count]}
+    assemble(pb.Fragments(requests=["r"], attempts=[0], choices=[0], **address, columns=columns, records=records))
 
 
 @given(POSITIONS, UINT32, UINT32, UINT32, st.integers(0, 12))

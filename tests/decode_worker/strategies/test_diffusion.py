@@ -142,12 +142,12 @@ def test_an_attempt_that_begins_inside_a_block_goes_on_with_that_block(served, m
     tokens, _ = denoising.denoised(served.model, tuple(PROMPT), SEEDED.seed, 0, SEEDED.max_tokens)
     write, resumed = Request.write, []
 
-    def lose_the_rest(self, fragment):
+    def lose_the_rest(self, fragment, version):
         if fragment.lease.attempt:
             resumed.extend(fragment.positions)
-            write(self, fragment)
+            write(self, fragment, version)
         elif fragment.positions.start == len(PROMPT):
-            write(self, fragment._replace(positions=fragment.positions[:3], records=fragment.records[:3]))
+            write(self, fragment._replace(positions=fragment.positions[:3], records=fragment.records[:3]), version)
 
     monkeypatch.setattr(Request, "write", lose_the_rest)
     monkeypatch.setattr("router.fleet.dispatch.DELIVERY_TIMEOUT_S", 0.2)
