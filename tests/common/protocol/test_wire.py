@@ -9,6 +9,7 @@ from common.cache.state import WHOLE, LayerState, StateLayout, TokenTensor
 from common.protocol import wire
 from common.protocol.assembly import Assembler
 from common.protocol.jobs import Job, Lease
+from common.protocol.masks import masks_of, with_masks, without_masks
 from common.protocol.messages import FRAME_BYTES, Fragment, KvFrame, ProtocolError
 from common.protocol.records import Columns
 from decode_worker.pages import PageTables
@@ -26,17 +27,24 @@ JOB = Job(Lease("r", 0), np.arange(10, dtype=np.int32), 10, (0,))
 def fragments(draw):
     columns = draw(st.one_of(st.just(Columns(True)), COLUMNS))
     start, stride, count = draw(st.integers(0, 9)), draw(st.integers(1, 8)), draw(st.integers(0, 5))
-    data = draw(st.binary(min_size=count * columns.dtype.itemsize, max_size=count * columns.dtype.itemsize))
+    words = columns.without_mask.dtype
+    records = np.frombuffer(draw(st.binary(min_size=count * words.itemsize, max_size=count * words.itemsize)), words)
+    if columns.mask:
+        records = with_masks(records, columns, [draw(st.binary(max_size=8)) for _ in range(count)])
     positions = range(start, start + stride * count, stride)
     lease, version = Lease(draw(st.sampled_from("rs")), draw(st.integers(0, 1))), draw(st.sampled_from(["", "v2"]))
-    return Fragment(lease, draw(st.integers(-1, 3)), positions, columns, np.frombuffer(data, columns.dtype), version)
+    return Fragment(lease, draw(st.integers(-1, 3)), positions, columns, records, version)
+
+
+def words_of(fragment):
+    return without_masks(fragment.records, fragment.columns).tobytes()
 
 
 def assemble(table):
     """Whatever it is given, it gives fragments that are whole, or raises ProtocolError."""
     with contextlib.suppress(ProtocolError):
         read = wire.read_fragments(table)
-        assert sum(fragment.records.nbytes for fragment in read) == len(table.records)
+        assert sum(len(words_of(fragment)) for fragment in read) == len(table.records)
         for fragment in read:
             assert len(fragment.records) == len(fragment.positions)
             assembler = Assembler(range(40), fragment.columns)
@@ -48,7 +56,7 @@ def assemble(table):
 def test_fragments_survive_the_wire_in_one_table_for_each_kind(sent):
     def by_kind(fragments):
         in_order = sorted(fragments, key=lambda each: (each.columns, each.version))
-        return [each._replace(records=each.records.tobytes()) for each in in_order]
+        return [each._replace(records=(words_of(each), masks_of(each.records))) for each in in_order]
 
     tables = [pb.Fragments.FromString(table.SerializeToString()) for table in wire.write_fragments(sent)]
     assert by_kind(each for table in tables for each in wire.read_fragments(table)) == by_kind(sent)

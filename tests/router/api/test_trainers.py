@@ -1,5 +1,6 @@
 """What TRL, slime and prime-rl read and send, apart from changing the server. TRL's own clients make its calls."""
 
+import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -152,19 +153,24 @@ def test_what_slime_reads_at_its_start_holds_no_secret(tiny):
     assert expected.items() <= reply.json().items()
 
 
-def test_the_load_counts_open_prompts(for_trainers):
+def test_slime_aborts_until_there_is_no_load(for_trainers):
     def load():
         return sum(each["num_reqs"] for each in ok(for_trainers.http.get("/v1/loads?include=core"))["loads"])
 
+    params = {"top_p": 0.9, "custom_params": {"return_top_p_token_ids": True}}
+    body = {"input_ids": [[1], [2]], "sampling_params": params, "return_logprob": True}
     for_trainers.client.pause()
     with ThreadPoolExecutor() as threads:
         try:
-            held = threads.submit(for_trainers.client.generate_batch, [[1], [2]], Sampling(max_tokens=2))
+            held = threads.submit(for_trainers.http.post, "/generate", json=body)
             wait_until(lambda: load() == 2)
+            ok(for_trainers.http.post("/abort_request", json={"abort_all": True}))
+            wait_until(lambda: load() == 0)
         finally:
             for_trainers.client.resume()
-        held.result()
-    wait_until(lambda: load() == 0)
+    for meta in (reply["meta_info"] for reply in ok(held.result())):
+        assert meta["finish_reason"]["type"] == "abort"
+        assert (meta["top_p_token_ids"], base64.b64decode(meta["top_p_token_offsets"])) == ("", bytes(4))
 
 
 def test_slimes_teacher(for_trainers):
