@@ -108,27 +108,29 @@ async def measure(server: Server, stream) -> dict[str, float]:
     async def read(number: int) -> None:
         async for count in stream(server, channel):
             messages[number] += count
-        raise RuntimeError("A stream ended early.")
 
     async def status() -> dict:
         await asyncio.sleep(0.25)
+        for reader in filter(asyncio.Task.done, readers):
+            raise RuntimeError("A stream ended early.") from reader.exception()
         return (await http.get("/status")).json()
 
     async with (
         grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
         httpx.AsyncClient(base_url=server.http_url, timeout=60, trust_env=False) as http,
     ):
-        async with asyncio.TaskGroup() as group:
-            readers = [group.create_task(read(number)) for number in range(STREAMS)]
-            while (first := (await status())["output_tokens"]) == 0 or min(messages) < 3:
-                pass
-            before, messages_before = cpu_seconds(server), sum(messages)
-            while (tokens := (await status())["output_tokens"] - first) < STREAMS * MEASURED_TOKENS:
-                pass
-            used = {name: seconds - before[name] for name, seconds in cpu_seconds(server).items()}
-            for reader in readers:
-                reader.cancel()
-            tokens_a_message = tokens / (sum(messages) - messages_before)
+        readers = [asyncio.create_task(read(number)) for number in range(STREAMS)]
+        while min(messages) < 3:
+            await status()
+        first, before, first_messages = (await status())["output_tokens"], cpu_seconds(server), sum(messages)
+        while (tokens := (await status())["output_tokens"] - first) < STREAMS * MEASURED_TOKENS:
+            pass
+        used = {name: seconds - before[name] for name, seconds in cpu_seconds(server).items()}
+        tokens_a_message = tokens / (sum(messages) - first_messages)
+        for reader in readers:
+            reader.cancel()
+        await asyncio.gather(*readers, return_exceptions=True)
+        readers.clear()
         while any(worker["running"] for worker in (await status())["workers"]):
             pass
     used["all"] = sum(used.values())

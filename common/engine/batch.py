@@ -79,7 +79,7 @@ class FixedVisibility(NamedTuple):
 
 
 def flatten(ranges: Sequence[range]) -> Indexes:
-    if all(len(values) == 1 for values in ranges):
+    if set(map(len, ranges)) <= {1}:
         return np.array([values.start for values in ranges], np.int64)
     return np.concatenate([np.arange(values.start, values.stop, values.step) for values in ranges])
 

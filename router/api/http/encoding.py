@@ -46,6 +46,9 @@ def encode(value: object, inside: slice = slice(None)) -> Iterator[bytes]:
         return orjson.Fragment(_HOLE)
 
     text = orjson.dumps(value, defer, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS)[inside]
+    if not deferred:
+        yield text
+        return
     first, *rest = text.split(_HOLE)
     yield first
     for long, following in zip(deferred, rest, strict=True):

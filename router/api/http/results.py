@@ -59,7 +59,7 @@ class Spans(list[Span]):
 
     @property
     def text(self) -> str:
-        return "".join(chain.from_iterable(span.texts or () for span in self))
+        return "".join([text for span in self for text in span.texts or ()])
 
     def weight_versions(self, prompt_length: int) -> list[dict[str, Any]]:
         """Of an output, over its own indexes."""
