@@ -166,7 +166,7 @@ class Batch:
 
     def plan(self) -> Plan | None:
         ready, self._starved = self._ready(), False
-        for choice in ready:
+        for choice in ready if len(self._traits.layout.windows) > 1 else ():
             self.pages.trim(choice.tables, choice.stored)
         while not self.pages.can_extend([(choice.tables, self._reach(choice)) for choice in ready]):
             if self.pages.steps_in_flight:
@@ -340,8 +340,8 @@ class Batch:
         return choice.length + choice.steps_in_flight + len(choice.drafts) + self._traits.block_tokens
 
     def _continue(self, choice: _Choice) -> Continuation:
-        copies = self.pages.extend(choice.tables, self._reach(choice))
-        positions = range(choice.stored, choice.length + choice.steps_in_flight + len(choice.drafts))
+        copies = self.pages.extend(choice.tables, reach := self._reach(choice))
+        positions = range(choice.stored, reach - self._traits.block_tokens)
         choice.stored, choice.has_run = positions.stop, True
         choice.steps_in_flight += 1
         return Continuation(choice.job, choice.index, positions, choice.tokens, choice.tables.by_window, copies)

@@ -152,7 +152,7 @@ class DecodePages:
 
     def extend(self, tables: PageTables, length: int) -> list[PageCopy]:
         """Returns the copies to make before anything is written."""
-        new, copies = self._new_pages(tables, length), self._own_state(tables)
+        new, copies = self._new_pages(tables, length), self._own_state(tables, self._states) if self._states else []
         if new or tables.borrows_last:
             grown = dict(tables.by_window)
             for window in self._by_token:
@@ -165,11 +165,11 @@ class DecodePages:
             tables.by_window, tables.borrows_last = grown, False
         return copies
 
-    def _own_state(self, tables: PageTables) -> list[PageCopy]:
+    def _own_state(self, tables: PageTables, states: PageAllocator) -> list[PageCopy]:
         """A step overwrites a state, so choices cannot go on sharing one."""
-        if not self._states or self._holders[shared := tables.by_window[RECURRENT][0]] == 1:
+        if self._holders[shared := tables.by_window[RECURRENT][0]] == 1:
             return []
-        (own,) = self._states.allocate(1)
+        (own,) = states.allocate(1)
         self._holders.update({shared: -1, own: 1})
         self._in_flight[RECURRENT].release_later([shared])
         tables.by_window = {**tables.by_window, RECURRENT: (own,)}
@@ -190,7 +190,8 @@ class DecodePages:
         return self._layout.first_needed(window, stored) // self.page_tokens
 
     def _new_pages(self, tables: PageTables, length: int) -> int:
-        return max(0, self._pages_for(length) - len(tables.by_window[WHOLE]))
+        lacking = length - len(tables.by_window[WHOLE]) * self.page_tokens
+        return self._pages_for(lacking) if lacking > 0 else 0
 
     def _must_copy(self, tables: PageTables, window: int) -> bool:
         return tables.borrows_last and self._pools[window].references(tables.by_window[window][-1]) > 1

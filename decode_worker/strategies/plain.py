@@ -34,16 +34,14 @@ class PlainDecoding:
         engine = self._engine
         tokens, sequences, readouts = self._input_tokens(own), list[SequenceRows](), list[Readout]()
         self._drawn_rows = {}
-        for job, choice, positions, log, pages, *_ in own:
-            state = StatePages(*pages.get(RECURRENT, ()), *pages.get(RECURRENT, ()))  # in place
-            sequences.append(
-                SequenceRows(positions, positions.stop, (), window_pages=pages, state=state, adapter=job.adapter)
-            )
+        stateless = StatePages()
+        for job, choice, positions, log, pages, _ in own:
+            state = StatePages(*pages[RECURRENT], *pages[RECURRENT]) if RECURRENT in pages else stateless  # in place
+            sequences.append(SequenceRows(positions, positions.stop, (), 0, pages, state, job.adapter))
             self._drawn_rows[job.lease, choice] = len(readouts)
-            for row, at in enumerate(positions, len(readouts)):
-                readouts.append(
-                    Readout(job, choice, range(row, row + 1), range(at + 1, at + 2), log, job.output_scoring)
-                )
+            for at in positions:
+                rows = range(len(readouts), len(readouts) + 1)
+                readouts.append(Readout(job, choice, rows, range(at + 1, at + 2), log, job.output_scoring))
         exchange = engine.exchange(peers, batch_sizes, ((adapter, 1) for adapter in adapters))
         hidden = engine.forward(sequences, tokens, exchange=exchange)
         head = engine.head.launch(hidden, tokens, readouts)

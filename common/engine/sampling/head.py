@@ -153,12 +153,12 @@ def _pack(readouts: Sequence[Readout], most: int) -> Iterator[list[Readout]]:
     room = most
     run: list[Readout] = []
     for readout in readouts:
-        while len(readout.rows) > room:
+        while (count := len(readout.rows)) > room:
             yield [*run, readout.part(slice(room))] if room else run
             readout, run, room = readout.part(slice(room, None)), [], most
-        if readout.rows:
+        if count:
             run.append(readout)
-            room -= len(readout.rows)
+            room -= count
     if run:
         yield run
 
