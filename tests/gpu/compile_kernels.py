@@ -129,6 +129,7 @@ def the_rest(ops):
     ops.rowwise.gate(empty(2, 2 * 14336), "silu")
     ops.logits.top_ids(logits, ops.logits.summarise(logits, index, True, True).group_peaks, 5)
     ops.logits.gumbel(np.zeros((2, 2), np.uint32), VOCAB_SIZE)
+    ops.logits.gumbel_at(np.zeros((2, 2), np.uint32), torch.zeros(2, 20, dtype=torch.int64))
 
 
 def recurrence(ops):

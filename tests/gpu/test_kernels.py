@@ -298,3 +298,6 @@ def test_gumbel():
     # With keys of zero, id 0 draws the smallest uniform number that there is.
     keys = np.array([[0, 0], [2**32 - 5, 2**31], [123456789, 987654321]], np.uint32)
     torch.testing.assert_close(ops.logits.gumbel(keys, 5000), plain.logits.gumbel(keys, 5000), atol=1e-6, rtol=1e-6)
+    noise = ops.logits.gumbel(keys, 5000)
+    ids = torch.randint(5000, (3, 20), device=noise.device)
+    assert torch.equal(ops.logits.gumbel_at(keys, ids), noise.gather(1, ids))

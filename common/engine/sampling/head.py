@@ -12,14 +12,12 @@ from common.engine.backends.backend import Backend
 from common.engine.backends.reference.gemm import FusedHead, Matrix
 from common.engine.batch import flatten
 from common.engine.sampling.readout import Readout
-from common.engine.sampling.sampler import sample, survivors
+from common.engine.sampling.sampler import sample, sampling_bytes, survivors
 from common.engine.sampling.scores import own_score, score, scratch_bytes, temper
 from common.protocol.masks import from_bitmap, with_masks
 from common.protocol.messages import Event, Fragment, not_finite
 from common.protocol.records import Columns, narrow
 
-# The sampler's temporaries, in rows of logits.
-_SAMPLER_COPIES = 8
 _OWN_SCORE = Columns(logprob=True)
 
 
@@ -125,7 +123,7 @@ class Head:
     def _block_rows(self, readouts: Sequence[Readout]) -> int:
         row_bytes = scratch_bytes(_union(readouts), self.vocab_size)
         if readouts[0].draws:
-            row_bytes += _SAMPLER_COPIES * 4 * self.vocab_size
+            row_bytes += sampling_bytes(readouts, self.vocab_size)
         return max(1, self.scratch_bytes // row_bytes)
 
     def _reduce(self, logits: Tensor, block: list[Readout], last_tokens: Tensor | None, output: HeadOutput) -> None:
@@ -136,9 +134,9 @@ class Head:
         else:
             targets, shaped = sample(self._backend, logits, block, last_tokens)
             output.drawn.append(targets)
-            if wanted.mask:
+            if shaped is not None and wanted.mask:
                 bitmaps = device.to_host(survivors(shaped))
-            if any(as_sampled := [readout.scoring.as_sampled for readout in block]):
+            if shaped is not None and any(as_sampled := [readout.scoring.as_sampled for readout in block]):
                 logits = torch.where(device.to_device(np.array(as_sampled))[:, None], shaped, logits)
         if any(readout.scoring.temperature != 1 for readout in block):
             temperatures = [np.full(len(each.rows), each.scoring.temperature, np.float32) for each in block]

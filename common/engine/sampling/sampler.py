@@ -13,30 +13,53 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.backends.backend import Backend
+from common.engine.backends.reference.logits import HISTOGRAM_BYTES, masses
 from common.engine.sampling.readout import Readout
-from common.engine.sampling.scores import temper
+from common.engine.sampling.scores import scratch_bytes, temper
+from common.protocol.jobs import Sampling
+from common.protocol.records import Columns
+
+# Up to this top-k, a row's best ids are selected first, and all else is done on those alone.
+SMALL_TOP_K = 128
+# Temporaries in rows of logits, for work on the whole vocabulary: without a search for a cutoff, and with one.
+_COPIES, _SEARCH_COPIES = 8, 11
 
 
-def sample(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> tuple[Tensor, Tensor]:
+def sample(
+    backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """Draws a token from each row, or -1 from one that is not finite, and leaves `logits` as they are.
 
-    Also returns the logits of the distribution that each token came from.
+    If any draw's scores or mask must show them, it also returns the logits that each token was drawn from.
     """
+    logits = _bias_and_penalise(backend, logits, draws, last_tokens)
+    shown = any(map(_shows_distribution, draws))
+    if not shown and not any(draw.job.sampling.temperature for draw in draws):
+        return backend.ops.logits.best_ids(logits), None
+    few = np.array([_candidates(draw.job.sampling) > 0 for draw in draws])
+    if few.all() or not few.any():
+        return (_draw_from_best if few[0] else _draw_from_all)(backend, logits, draws, shown)
+    tokens, shaped = logits.new_empty(len(draws), dtype=torch.int64), torch.empty_like(logits) if shown else None
+    for way, rows in ((_draw_from_best, np.flatnonzero(few)), (_draw_from_all, np.flatnonzero(~few))):
+        index = backend.device.to_device(rows)
+        own_tokens, own_shaped = way(backend, logits.index_select(0, index), [draws[row] for row in rows], shown)
+        tokens.index_copy_(0, index, own_tokens)
+        if shaped is not None and own_shaped is not None:
+            shaped.index_copy_(0, index, own_shaped)
+    return tokens, shaped
+
+
+def sampling_bytes(draws: Sequence[Readout], vocab_size: int) -> int:
+    """What sampling takes for each row beside its logits, in any block of these draws."""
     settings = [draw.job.sampling for draw in draws]
-    shaped = _bias_and_penalise(backend, logits, draws, last_tokens)
-    random = np.array([setting.temperature > 0 for setting in settings])
-    temperatures = [setting.temperature or 1.0 for setting in settings]
-    if set(temperatures) != {1}:
-        shaped = temper(shaped.clone() if shaped is logits else shaped, _column(backend, temperatures))
-    shaped = _truncate(backend, shaped, draws)
-    perturbed = shaped
-    if random.any():
-        # Gumbel-max, because a rounding error seldom changes its winner. It would shift every boundary of a CDF.
-        keys = np.frombuffer(b"".join(map(_noise_key, draws)), "<u4").reshape(-1, 2)
-        perturbed = (
-            backend.ops.logits.gumbel(keys, logits.shape[1]).mul_(_column(backend, random.tolist())).add_(shaped)
-        )
-    return backend.ops.logits.best_ids(perturbed), shaped
+    counts = list(map(_candidates, settings))
+    selection = scratch_bytes(Columns(top_k=max(counts)), vocab_size)
+    if any(each.top_k or each.top_p < 1 for each, count in zip(settings, counts, strict=True) if not count):
+        return selection + _SEARCH_COPIES * 4 * vocab_size + HISTOGRAM_BYTES
+    edited = any(each.logit_bias or each.min_tokens or _has_penalty(each) for each in settings)
+    if edited or not all(counts) or any(map(_shows_distribution, draws)):
+        return selection + _COPIES * 4 * vocab_size
+    return selection
 
 
 def survivors(shaped: Tensor) -> Tensor:
@@ -49,13 +72,88 @@ def survivors(shaped: Tensor) -> Tensor:
     return (kept.view(len(shaped), -1, 8) << shifts).sum(2, dtype=torch.uint8)
 
 
-def _noise_key(draw: Readout) -> bytes:
-    address = struct.pack("<3q", draw.job.sampling.seed, draw.choice, draw.positions.start)
-    return hashlib.blake2b(address, digest_size=8).digest()
+def _draw_from_best(
+    backend: Backend, logits: Tensor, draws: Sequence[Readout], shown: bool
+) -> tuple[Tensor, Tensor | None]:
+    """For greedy draws and a small top-k."""
+    ops, settings = backend.ops.logits, [draw.job.sampling for draw in draws]
+    counts = np.array(list(map(_candidates, settings)))
+    width = min(int(counts.max()), logits.shape[1])
+    summary = ops.summarise(logits, logits.new_zeros(len(draws), dtype=torch.int64), rank=False, entropy=False)
+    ids = ops.top_ids(logits, summary.group_peaks, width)
+    best = temper(logits.gather(1, ids), _column(backend, [each.temperature or 1.0 for each in settings]))
+    if counts.min() < width:
+        best.masked_fill_(backend.device.to_device(np.arange(width) >= counts[:, None]), -math.inf)
+    weights = (best - best[:, :1]).exp_()
+    if any(each.min_p for each in settings):
+        best.masked_fill_(weights < _column(backend, [each.min_p for each in settings]), -math.inf)
+    if any(each.top_p < 1 for each in settings):
+        own = masses(weights)
+        so_far = own.cumsum(1)
+        best.masked_fill_(
+            so_far - own >= _shares(backend, [each.top_p for each in settings]) * so_far[:, -1:], -math.inf
+        )
+    perturbed = ops.gumbel_at(_noise_keys(draws), ids).add_(best)
+    tokens = ids.masked_fill(perturbed < perturbed.amax(1, keepdim=True), logits.shape[1]).amin(1)
+    shaped = torch.full_like(logits, -math.inf).scatter_(1, ids, best) if shown else None
+    return tokens.where(summary.log_sum.isfinite(), -1), shaped
+
+
+def _draw_from_all(
+    backend: Backend, logits: Tensor, draws: Sequence[Readout], shown: bool
+) -> tuple[Tensor, Tensor | None]:
+    ops, settings, vocab_size = backend.ops.logits, [draw.job.sampling for draw in draws], logits.shape[1]
+    truncates = any(each.top_k or each.top_p < 1 or each.min_p for each in settings)
+    if truncates or any(each.temperature != 1 for each in settings):
+        logits = temper(logits.clone(), _column(backend, [each.temperature for each in settings]))
+    if truncates:
+        _truncate(backend, logits, settings)
+    # Gumbel-max, because a rounding error seldom changes its winner. It would shift every boundary of a CDF.
+    return ops.best_ids(ops.gumbel(_noise_keys(draws), vocab_size).add_(logits)), logits if shown else None
+
+
+def _truncate(backend: Backend, logits: Tensor, settings: Sequence[Sampling]) -> None:
+    """Top-k, then top-p, then min-p, in place. A row that is not finite stays so."""
+    ops, vocab_size, peak = backend.ops.logits, logits.shape[1], logits.amax(1, keepdim=True)
+    if any(each.top_k for each in settings):  # it is top-p among tokens that all weigh the same
+        shares = [(each.top_k - 0.5) / vocab_size if each.top_k else 1 for each in settings]
+        ops.keep_share(logits, torch.ones_like(logits), _shares(backend, shares))
+    if any(each.top_p < 1 for each in settings):
+        ops.keep_share(logits, (logits - peak).exp_(), _shares(backend, [each.top_p for each in settings]))
+    if any(each.min_p for each in settings):
+        logits.masked_fill_((logits - peak).exp_() < _column(backend, [each.min_p for each in settings]), -math.inf)
+    logits.masked_fill_(~peak.isfinite(), math.nan)
+
+
+def _candidates(setting: Sampling) -> int:
+    """How many of the best ids a draw can come from, or 0 if that is not a small number."""
+    if not setting.temperature:
+        return 1
+    return setting.top_k if setting.top_k <= SMALL_TOP_K else 0
+
+
+def _shows_distribution(draw: Readout) -> bool:
+    return draw.scoring.as_sampled or draw.scoring.columns.mask
+
+
+def _has_penalty(setting: Sampling) -> bool:
+    return bool(setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty)
+
+
+def _noise_keys(draws: Sequence[Readout]) -> NDArray[np.uint32]:
+    addresses = (struct.pack("<3q", draw.job.sampling.seed, draw.choice, draw.positions.start) for draw in draws)
+    digests = b"".join(hashlib.blake2b(address, digest_size=8).digest() for address in addresses)
+    return np.frombuffer(digests, "<u4").reshape(-1, 2)
 
 
 def _column(backend: Backend, values: Sequence[float]) -> Tensor:
-    return backend.device.to_device(np.array(values, np.float32))[:, None]
+    return backend.device.to_device(np.array(values, np.float32)[:, None])
+
+
+def _shares(backend: Backend, values: Sequence[float]) -> Tensor:
+    """A token stays if those ahead of it hold less than the share. But 0 keeps the best, and 1 keeps all."""
+    shares = np.array(values, np.float64)[:, None]
+    return backend.device.to_device(np.where(shares < 1, shares.clip(1e-30), 2.0))
 
 
 def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> Tensor:
@@ -70,8 +168,7 @@ def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout
             biased[id(setting.logit_bias)].append(row)
         if outputs < setting.min_tokens:
             banned += [(row, token) for token in setting.stop_ids]
-        has_penalty = setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty
-        if has_penalty and (outputs or not setting.spares_prompt):
+        if _has_penalty(setting) and (outputs or not setting.spares_prompt):
             penalised.append(row)
     if biased or banned or penalised:
         logits = logits.clone(memory_format=torch.contiguous_format)
@@ -108,28 +205,3 @@ def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence
     before = logits[at]
     repeated = torch.where(before > 0, before / repetition, before * repetition)
     logits[at] = repeated - counts * frequency - (counts > 0) * presence
-
-
-def _truncate(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> Tensor:
-    """Top-k, then top-p, then min-p. Each keeps a number of the best tokens; ties go to the lower id."""
-    vocab_size = logits.shape[1]
-    limits = []
-    for draw in draws:
-        setting = draw.job.sampling
-        if setting.temperature > 0:
-            limits.append((setting.top_k or vocab_size, setting.top_p, setting.min_p))
-        else:  # greedy needs no truncation, unless scores as sampled or a mask must show it
-            limits.append((1 if draw.scoring.as_sampled or draw.scoring.columns.mask else vocab_size, 1.0, 0.0))
-    if all(limit == (vocab_size, 1.0, 0.0) for limit in limits):
-        return logits
-    top_k, top_p, min_p = backend.device.to_device(np.array(limits, np.float32)).T[:, :, None]
-    ordered = backend.ops.logits.sort_descending(logits)[:, : max(limit[0] for limit in limits)]
-    in_top_k = torch.arange(ordered.shape[1], device=logits.device) < top_k
-    weights = (ordered - ordered[:, :1]).exp_().mul_(in_top_k)
-    mass = weights.cumsum(1)
-    in_top_p = (mass - weights < top_p * mass[:, -1:]) | (top_p >= 1)
-    kept = (in_top_k & in_top_p & (weights >= min_p)).sum(1, keepdim=True).clamp_min_(1)
-    cutoff = ordered.gather(1, kept - 1)
-    tied = logits == cutoff
-    tied_kept = kept - (ordered > cutoff).sum(1, keepdim=True)
-    return logits.masked_fill((logits < cutoff) | (tied & (tied.cumsum(1, dtype=torch.int32) > tied_kept)), -math.inf)

@@ -33,5 +33,6 @@ class NativeLogits(LogitOps):
         ids = values.argmax(1)
         return torch.from_numpy(np.where(np.isfinite(values[np.arange(len(ids)), ids]), ids, -1))
 
-    def sort_descending(self, logits: Tensor) -> Tensor:
-        return torch.from_numpy(np.sort(logits.numpy(), axis=1)).flip(1)
+    def keep_share(self, logits: Tensor, weights: Tensor, shares: Tensor) -> None:
+        assert logits.is_contiguous()
+        self._kernels.call("keep_share", logits, weights.contiguous(), shares.contiguous(), *logits.shape)

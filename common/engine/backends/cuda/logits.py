@@ -124,20 +124,21 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(keys: tl.tensor, output: tl.tensor, vocab_size: tl.tensor) -> None:
+def _gumbel(keys: tl.tensor, given_ids: tl.tensor, output: tl.tensor, width: tl.tensor) -> None:
     row = tl.program_id(0).to(tl.int64)
-    ids = tl.program_id(1) * _NOISE_BLOCK + tl.arange(0, _NOISE_BLOCK)
+    columns = tl.program_id(1) * _NOISE_BLOCK + tl.arange(0, _NOISE_BLOCK)
+    ids = columns if given_ids is None else tl.load(given_ids + row * width + columns, columns < width, 0)
     bits = _mix(ids.to(tl.uint32) + tl.load(keys + 2 * row).to(tl.uint32, bitcast=True))
     bits = _mix(bits ^ tl.load(keys + 2 * row + 1).to(tl.uint32, bitcast=True))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _LARGEST_UNIFORM)
     # -log1p(-uniform): the quotient makes up for what the subtraction rounded away.
     rest = 1 - uniform
     exponential = tl.where(rest == 1, uniform, tl.log(rest) * (uniform / (rest - 1)))
-    tl.store(output + row * vocab_size + ids, -tl.log(exponential), ids < vocab_size)
+    tl.store(output + row * width + columns, -tl.log(exponential), columns < width)
 
 
-def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
-    """`keys` are [rows, 2], as int32."""
-    output = keys.new_empty(len(keys), vocab_size, dtype=torch.float32)
-    _gumbel[len(keys), triton.cdiv(vocab_size, _NOISE_BLOCK.value)](keys, output, vocab_size)
+def gumbel(keys: Tensor, width: int, ids: Tensor | None = None) -> Tensor:
+    """`keys` are [rows, 2], as int32. Without `ids` [rows, width], a column's number is its id."""
+    output = keys.new_empty(len(keys), width, dtype=torch.float32)
+    _gumbel[len(keys), triton.cdiv(width, _NOISE_BLOCK.value)](keys, ids, output, width)
     return output

@@ -104,3 +104,6 @@ class TritonLogits(LogitOps):
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
         return logits.gumbel(self._device.to_device(keys.view(np.int32)), vocab_size)
+
+    def gumbel_at(self, keys: NDArray[np.uint32], ids: Tensor) -> Tensor:
+        return logits.gumbel(self._device.to_device(keys.view(np.int32)), ids.shape[1], ids.contiguous())

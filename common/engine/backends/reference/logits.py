@@ -17,6 +17,9 @@ MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
 LARGEST_UNIFORM = 1 - 2.0**-24
 # Rows are summarised in runs of this size, so that temporaries stay within the head's budget.
 _RUN_BYTES = 1 << 19
+# `keep_share` finds its cutoff by two digits of 16 bits, with a histogram of int64 for each row.
+_DIGITS = 1 << 16
+HISTOGRAM_BYTES = 8 * _DIGITS
 
 
 class RowSummary(NamedTuple):
@@ -62,18 +65,45 @@ class LogitOps:
         best, ids = logits.max(1)
         return ids.where(best.isfinite(), -1)
 
-    def sort_descending(self, logits: Tensor) -> Tensor:
-        return logits.sort(1, descending=True).values
+    def keep_share(self, logits: Tensor, weights: Tensor, shares: Tensor) -> None:
+        """A logit becomes minus infinity if those ahead of it hold the row's share of the `masses` of its weights.
+
+        Of equal logits the lower id is ahead. Shares are float64 [rows, 1], above 0 and at most 2.
+        """
+        own = masses(weights)
+        needed = (shares * own.sum(1, keepdim=True)).ceil_().long()
+        keys, undecided = _ordered_bits(logits).bitwise_not_(), torch.ones_like(logits, dtype=torch.bool)
+        for high in (True, False):
+            digits = ((keys >> 16).add_(_DIGITS // 2) if high else keys & (_DIGITS - 1)).long()
+            so_far = own.new_zeros(len(own), _DIGITS).scatter_add_(1, digits, own).cumsum_(1)
+            last = torch.searchsorted(so_far, needed)
+            logits.masked_fill_((digits > last).logical_and_(undecided), -math.inf)
+            own.masked_fill_(~undecided.logical_and_(digits == last), 0)
+            needed -= so_far.gather(1, last.clamp_max_(_DIGITS - 1)) - own.sum(1, keepdim=True)
+            del digits, so_far
+        logits.masked_fill_((own.cumsum(1).sub_(own) >= needed).logical_and_(undecided), -math.inf)
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
         """Noise [rows, vocabulary] that is a pure function of each row's two keys and the token id."""
-        bits = np.arange(vocab_size, dtype=np.uint32) + keys[:, :1]
+        return self._noise(keys, np.arange(vocab_size, dtype=np.uint32))
+
+    def gumbel_at(self, keys: NDArray[np.uint32], ids: Tensor) -> Tensor:
+        """The same noise, for the ids [rows, count] alone."""
+        return self._noise(keys, self._device.to_host(ids)().astype(np.uint32))
+
+    def _noise(self, keys: NDArray[np.uint32], ids: NDArray[np.uint32]) -> Tensor:
+        bits = ids + keys[:, :1]
         _mix(bits)
         bits ^= keys[:, 1:]
         _mix(bits)
         # Winners come from near 0, where float32 has the most resolution.
         uniform = self._device.to_device(bits.astype(np.float32)).add_(0.5).mul_(2.0**-32).clamp_(max=LARGEST_UNIFORM)
         return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def masses(weights: Tensor) -> Tensor:
+    """Weights from 0 to 1 as integers, whose sums are the same in any order, and so in any batch."""
+    return (weights * 2.0**40).long()
 
 
 def _summarise(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -96,8 +126,12 @@ def _group_peaks(logits: Tensor) -> Tensor:
 
 def ordering(values: Tensor, ids: Tensor) -> Tensor:
     """Integers that sort as the values do, and then by falling id. torch's top-k breaks ties at will."""
+    return (_ordered_bits(values).long() << 32) - ids
+
+
+def _ordered_bits(values: Tensor) -> Tensor:
     bits = (values + 0.0).view(torch.int32)  # adding zero makes -0.0 equal 0.0
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - ids
+    return bits.bitwise_xor_((bits >> 31).bitwise_and_(0x7FFFFFFF))
 
 
 def _best(order: Tensor, k: int) -> Tensor:

@@ -259,7 +259,6 @@ def test_summary_with_ties_and_impossible_tokens(ops):
         *(each.logits.summarise(logits, targets, True, True) for each in (ops, PLAIN)), strict=True
     ):
         close(ours, theirs)
-    close(ops.logits.sort_descending(logits), PLAIN.logits.sort_descending(logits))
 
 
 def test_a_summary_and_noise_do_not_depend_on_other_rows(ops):

@@ -1,18 +1,27 @@
+import hashlib
+import itertools
+import struct
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.engine.backends.cpu import cpu_backend
+from common.engine.sampling.head import Head
 from common.engine.sampling.readout import Readout
-from common.engine.sampling.sampler import sample
-from common.engine.sampling.scores import score
+from common.engine.sampling.sampler import SMALL_TOP_K, sample
+from common.engine.sampling.scores import score, temper
 from common.protocol.jobs import Job, Lease, Sampling, Scoring
 from common.protocol.records import Columns
+from tests.support.engines import REFERENCE
+from tests.support.operators import matrix_of
 
 BACKEND = cpu_backend()
 LOG = np.array([5, 9, 5, 7, 7, 7, 2], np.int32)
 PROMPT_LENGTH = 3
+each_backend = pytest.mark.parametrize("backend", [BACKEND, REFERENCE], ids=["native", "reference"])
 
 
 def draw(choice=0, position=7, **settings):
@@ -35,11 +44,95 @@ def test_a_mixed_batch_is_shaped_as_transformers_shapes_each_row():
     }
     everything = {"repetition_penalty": 1.7, "temperature": 0.7, "top_k": 60, "top_p": 0.9, "min_p": 0.02}
     cases = [{}, *({name: value} for name, value in everything.items()), everything]
+    cases += [{"top_k": 300}, everything | {"top_k": 300}]
     for case, shaped in zip(cases, run(logits, [draw(**case) for case in cases])[1], strict=True):
         expected = logits.clone()
         for name, value in case.items():
             expected = processors[name](value)(torch.from_numpy(LOG).long()[None], expected)
         torch.testing.assert_close(shaped.log_softmax(0), expected[0].log_softmax(0))
+
+
+def sorted_draw(logits, readout):
+    """The sampler's slow twin, for one row."""
+    setting = readout.job.sampling
+    logits = temper(logits[None].clone(), torch.tensor([[setting.temperature or 1.0]]))[0]
+    order = logits.argsort(descending=True, stable=True)[: setting.top_k or None if setting.temperature else 1]
+    weights = (logits[order] - logits.max()).exp().double()
+    ahead = weights.cumsum(0) - weights
+    kept = ((ahead < setting.top_p * weights.sum()) | (setting.top_p == 1)) & (weights >= setting.min_p)
+    kept[0] = True
+    shaped = torch.full_like(logits, -torch.inf).index_copy(0, order[kept], logits[order[kept]])
+    address = struct.pack("<3q", setting.seed, readout.choice, readout.positions.start)
+    keys = np.frombuffer(hashlib.blake2b(address, digest_size=8).digest(), "<u4")[None]
+    return int((REFERENCE.ops.logits.gumbel(keys, len(logits))[0] + shaped).argmax()), shaped
+
+
+@each_backend
+@pytest.mark.parametrize("kind", ["smooth", "tied", "banned"])
+def test_every_row_has_the_token_and_the_bits_of_a_sort_in_any_batch(backend, kind):
+    grid = itertools.product([0, 0.6, 1], [0, 1, 20, SMALL_TOP_K, SMALL_TOP_K + 1, 700], [0, 0.37, 0.953, 1], [0, 0.05])
+    names = "temperature", "top_k", "top_p", "min_p"
+    draws = [draw(seed=seed, **dict(zip(names, values, strict=True))) for seed, values in enumerate(grid)]
+    logits = 2 * torch.randn(len(draws), 1003, generator=torch.Generator().manual_seed(0))
+    if kind == "tied":
+        logits = logits.round()  # with both zeros
+    if kind == "banned":
+        logits[logits < 4] = -torch.inf
+    given, last = logits.clone(), torch.zeros(len(draws)).long()
+    tokens, shaped = sample(backend, logits, draws, last)
+    unshown = [each._replace(scoring=Scoring()) for each in draws]
+    assert torch.equal(sample(backend, logits, unshown, last)[0], tokens)
+    for row, readout in enumerate(draws):
+        token, expected = sorted_draw(logits[row], readout)
+        assert tokens[row] == token and torch.equal(shaped[row], expected), readout.job.sampling
+        alone = sample(backend, logits[row : row + 1], [readout], last[:1])
+        assert alone[0] == token and torch.equal(alone[1][0], expected), readout.job.sampling
+    assert torch.equal(logits, given)
+
+
+@each_backend
+@pytest.mark.parametrize("top_k", [0, 8])
+def test_top_p_stops_at_the_token_that_reaches_it(backend, top_k):
+    draws = [draw(top_k=top_k, top_p=top_p) for top_p in (0.25, 0.2501, 0.9999, 1)]
+    logits = torch.tensor([-100.0, 3, 3, -200, 3, 3]).repeat(4, 1)
+    kept = sample(backend, logits, draws, torch.zeros(4).long())[1].isfinite()
+    assert [row.nonzero()[:, 0].tolist() for row in kept] == [[1], [1, 2], [1, 2, 4, 5], [0, 1, 2, 3, 4, 5]]
+
+
+class Operators(TorchDispatchMode):
+    """Notes the name of each, and the most elements that any has put into new memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.names.append(func.__name__)
+        if isinstance(result, torch.Tensor) and not func.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+def test_a_small_top_k_takes_a_batch_at_once_and_copies_no_logits():
+    head = Head(BACKEND, matrix_of(BACKEND.ops, torch.randn(50_000, 8)), 0.0, lambda: None, fused=False)
+
+    def launched(count):
+        settings = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+        draws = [draw(**settings)._replace(rows=range(row, row + 1), scoring=Scoring()) for row in range(count)]
+        with Operators() as seen:
+            head.launch(torch.randn(count, 8), torch.zeros(count).long(), draws)
+        return seen
+
+    many = launched(32)
+    assert many.names == launched(2).names and many.largest < 50_000
+
+
+def test_a_card_s_search_neither_sorts_nor_reads_on_the_host():
+    logits = torch.empty(3, 1000, device="meta")  # which has no values to read
+    with Operators() as seen:
+        REFERENCE.ops.logits.keep_share(logits, logits.exp(), logits[:, :1].double())
+    assert "scatter_add_.default" in seen.names and not any(name.startswith(("sort", "topk")) for name in seen.names)
 
 
 def test_bias_min_tokens_and_output_penalties():
@@ -75,11 +168,22 @@ def test_seed_and_choice_do_not_trade_off():
     assert streams[0] == streams[3] and len(set(map(tuple, streams))) == 3
 
 
-def test_a_row_that_is_not_finite_draws_nothing_and_harms_no_other():
-    logits = torch.zeros(3, 8)
-    logits[0, 3], logits[1, 2], logits[2, 6] = torch.nan, torch.inf, 50
-    for settings in ({"temperature": 0}, {"top_p": 0.5}):
-        assert sample(BACKEND, logits, [draw(**settings)] * 3, torch.zeros(3).long())[0].tolist() == [-1, -1, 6]
+@each_backend
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 0}, {}, {"top_p": 0.5}, {"top_k": 2, "top_p": 0.5}, {"top_k": 150}, {"min_p": 0.1}],
+    ids=str,
+)
+def test_a_row_that_is_not_finite_draws_nothing_and_harms_no_other(backend, settings):
+    logits = torch.zeros(5, 200)
+    logits[0, 3], logits[1, 199], logits[2, 2], logits[3], logits[4, 6] = (
+        torch.nan,
+        -torch.nan,
+        torch.inf,
+        -torch.inf,
+        50,
+    )
+    assert sample(backend, logits, [draw(**settings)] * 5, torch.zeros(5).long())[0].tolist() == [-1, -1, -1, -1, 6]
 
 
 @pytest.mark.parametrize(("vocab_size", "k"), [(5, 5), (64, 3), (333, 20), (333, 333), (5000, 70)])

@@ -88,3 +88,39 @@ static void select_in_row(const void *arguments, long row) {
 }
 
 void top_ids(const selection *p) { run_tasks(select_in_row, p, p->rows); }
+
+typedef struct { float *logits; const float *weights; const double *shares; long rows, size; } truncation;
+
+// As the reference's `masses`. NaN has none.
+INLINE int64_t mass_of(float weight) { return weight <= 1 ? (int64_t)(weight * 0x1p40f) : 0; }
+// The best logit has the lowest key.
+INLINE uint32_t key_of(float value) { return ordered((word){value + 0.0f}.bits) ^ 0x7FFFFFFF; }
+
+// Finds the key of the last logit that stays, a digit at a time, from the mass under each value of that digit.
+static void keep_share_of_row(const void *arguments, long row) {
+  enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
+  const truncation p = *(const truncation *)arguments;
+  if (p.shares[row] > 1) return;
+  float *x = p.logits + row * p.size;
+  const float *weights = p.weights + row * p.size;
+  uint64_t last = 0;
+  int64_t needed = 0;
+  for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+    int64_t histogram[DIGITS] = {0}, total = 0;
+    last <<= DIGIT_BITS;
+    for (long id = 0; id < p.size; id++) {
+      const uint64_t digit = (key_of(x[id]) >> shift) - last;
+      if (digit < DIGITS) histogram[digit] += mass_of(weights[id]), total += mass_of(weights[id]);
+    }
+    if (shift == 2 * DIGIT_BITS) needed = ceil(p.shares[row] * total);
+    for (long digit = 0; digit < DIGITS - 1 && histogram[digit] < needed; last++) needed -= histogram[digit++];
+  }
+  for (long id = 0; id < p.size; id++)
+    if (key_of(x[id]) == last) {
+      if (needed <= 0) x[id] = -INFINITY;
+      needed -= mass_of(weights[id]);
+    }
+  for (long id = 0; id < p.size; id++) x[id] = key_of(x[id]) > (uint32_t)last ? -INFINITY : x[id];
+}
+
+void keep_share(const truncation *p) { run_tasks(keep_share_of_row, p, p->rows); }
