@@ -128,6 +128,7 @@ def the_rest(ops):
         ops.rowwise.rotate_and_store(empty(2, 48 * 128), *given, empty(64, 2, 8, 128), index)
     ops.rowwise.gate(empty(2, 2 * 14336), "silu")
     ops.logits.top_ids(logits, ops.logits.summarise(logits, index, True, True).group_peaks, 5)
+    ops.logits.keep_share(logits, logits, torch.empty(len(logits), 1, dtype=torch.float64))
     ops.logits.gumbel(np.zeros((2, 2), np.uint32), VOCAB_SIZE)
     ops.logits.gumbel_at(np.zeros((2, 2), np.uint32), torch.zeros(2, 20, dtype=torch.int64))
 

@@ -293,6 +293,17 @@ def check_head(ops, hidden, weight, targets, cap):
     assert_close(own, logits.log_softmax(1).gather(1, targets[:, None])[:, 0])
 
 
+def test_keep_share():
+    backend, ops, plain = twins(torch.float32)
+    logits = 2 * torch.randn(6, 9001, generator=torch.Generator().manual_seed(0)).to(backend.device.torch)
+    logits[1], logits[2, 5:], logits[3] = logits[1].round().clamp_max(0), -torch.inf, logits[3] - 20
+    weights, expected = (logits - logits.amax(1, keepdim=True)).exp(), logits.clone()
+    shares = logits.new_tensor([[0.9], [0.9], [0.99], [0.5], [1e-30], [2]], dtype=torch.float64)
+    ops.logits.keep_share(logits, weights, shares)
+    plain.logits.keep_share(expected, weights, shares)
+    assert torch.equal(logits, expected) and logits[4:].isfinite().sum(1).tolist() == [1, 9001]
+
+
 def test_gumbel():
     _backend, ops, plain = twins(torch.float32)
     # With keys of zero, id 0 draws the smallest uniform number that there is.

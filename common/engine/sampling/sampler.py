@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.backends.backend import Backend
-from common.engine.backends.reference.logits import HISTOGRAM_BYTES, masses
+from common.engine.backends.reference.logits import masses
 from common.engine.sampling.readout import Readout
 from common.engine.sampling.scores import scratch_bytes, temper
 from common.protocol.jobs import Sampling
@@ -21,8 +21,8 @@ from common.protocol.records import Columns
 
 # Up to this top-k, a row's best ids are selected first, and all else is done on those alone.
 SMALL_TOP_K = 128
-# Temporaries in rows of logits, for work on the whole vocabulary: without a search for a cutoff, and with one.
-_COPIES, _SEARCH_COPIES = 8, 11
+# The temporaries of work on the whole vocabulary, in rows of logits.
+_COPIES = 8
 
 
 def sample(
@@ -54,8 +54,6 @@ def sampling_bytes(draws: Sequence[Readout], vocab_size: int) -> int:
     settings = [draw.job.sampling for draw in draws]
     counts = list(map(_candidates, settings))
     selection = scratch_bytes(Columns(top_k=max(counts)), vocab_size)
-    if any(each.top_k or each.top_p < 1 for each, count in zip(settings, counts, strict=True) if not count):
-        return selection + _SEARCH_COPIES * 4 * vocab_size + HISTOGRAM_BYTES
     edited = any(each.logit_bias or each.min_tokens or _has_penalty(each) for each in settings)
     if edited or not all(counts) or any(map(_shows_distribution, draws)):
         return selection + _COPIES * 4 * vocab_size

@@ -1,4 +1,4 @@
-"""Kernels over rows of float32 logits: the summary, the top ids, and the sampler's noise."""
+"""Kernels over rows of float32 logits: the summary, the top ids, and the sampler's cutoff and noise."""
 
 import torch
 import triton
@@ -13,6 +13,7 @@ _GROUPS_AT_ONCE = tl.constexpr(64)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(reference.MIX_FIRST), tl.constexpr(reference.MIX_SECOND)
 _LARGEST_UNIFORM = tl.constexpr(reference.LARGEST_UNIFORM)
 _NOISE_BLOCK = tl.constexpr(2048)
+_SEARCH_BLOCK, _UNIT_MASS = tl.constexpr(8192), tl.constexpr(reference.UNIT_MASS)
 _ID_BITS = tl.constexpr(2**31 - 1)
 # Sorts below every logit, and reads as id 0.
 _TAKEN = tl.constexpr(-(2**63) + 2**31 - 1)
@@ -114,6 +115,50 @@ def top_ids(logits: Tensor, group_peaks: Tensor, k: int) -> Tensor:
     output, block = logits.new_empty(rows, k, dtype=torch.int64), triton.next_power_of_2(group_peaks.shape[1])
     _top_ids[(rows,)](logits.contiguous(), group_peaks, output, vocab_size, k, block)
     return output
+
+
+@triton.jit
+def _keys_and_masses(logits: tl.tensor, weights: tl.tensor, ids: tl.tensor, vocab_size: tl.tensor) -> tl.tuple:
+    """The best logit has the lowest key."""
+    values, own = tl.load(logits + ids, ids < vocab_size, 0.0), tl.load(weights + ids, ids < vocab_size, 0.0)
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
+    return ~(bits ^ ((bits >> 31) & _ID_BITS)), (tl.where(own <= 1, own, 0.0) * _UNIT_MASS).to(tl.int64)
+
+
+@triton.jit
+def _mass_up_to(logits: tl.tensor, weights: tl.tensor, key: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    sums = tl.zeros((_SEARCH_BLOCK,), tl.int64)
+    for first in range(0, vocab_size, _SEARCH_BLOCK):
+        keys, own = _keys_and_masses(logits, weights, first + tl.arange(0, _SEARCH_BLOCK), vocab_size)
+        sums += tl.where(keys <= key, own, 0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit
+def _keep_share(logits: tl.tensor, weights: tl.tensor, shares: tl.tensor, vocab_size: tl.tensor) -> None:
+    """Finds the key of the last logit that stays, by bisection."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, weights, share = logits + row * vocab_size, weights + row * vocab_size, tl.load(shares + row)
+    if share <= 1:
+        total = _mass_up_to(logits, weights, _ID_BITS, vocab_size)
+        needed = tl.ceil(share * total.to(tl.float64)).to(tl.int64)
+        last, step, ahead = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64), tl.zeros_like(total)
+        for _ in range(32):
+            mass = _mass_up_to(logits, weights, (last + step - 1).to(tl.int32), vocab_size)
+            last, ahead = tl.where(mass < needed, last + step, last), tl.where(mass < needed, mass, ahead)
+            step >>= 1
+        for first in range(0, vocab_size, _SEARCH_BLOCK):
+            ids = first + tl.arange(0, _SEARCH_BLOCK)
+            keys, own = _keys_and_masses(logits, weights, ids, vocab_size)
+            tied = tl.where(keys == last, own, 0)
+            dropped = (keys > last) | ((keys == last) & (ahead + tl.cumsum(tied, 0) - tied >= needed))
+            tl.store(logits + ids, -float("inf"), dropped & (ids < vocab_size))
+            ahead += tl.sum(tied, 0)
+
+
+def keep_share(logits: Tensor, weights: Tensor, shares: Tensor) -> None:
+    assert logits.is_contiguous()
+    _keep_share[(len(logits),)](logits, weights.contiguous(), shares.contiguous(), logits.shape[1], num_warps=16)
 
 
 @triton.jit

@@ -101,6 +101,7 @@ class TritonAttention(AttentionOps):
 class TritonLogits(LogitOps):
     summarise = staticmethod(logits.summarise)
     top_ids = staticmethod(logits.top_ids)
+    keep_share = staticmethod(logits.keep_share)
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
         return logits.gumbel(self._device.to_device(keys.view(np.int32)), vocab_size)

@@ -17,9 +17,8 @@ MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
 LARGEST_UNIFORM = 1 - 2.0**-24
 # Rows are summarised in runs of this size, so that temporaries stay within the head's budget.
 _RUN_BYTES = 1 << 19
-# `keep_share` finds its cutoff by two digits of 16 bits, with a histogram of int64 for each row.
-_DIGITS = 1 << 16
-HISTOGRAM_BYTES = 8 * _DIGITS
+# The mass of a weight of 1. A vocabulary's sum fits in int64.
+UNIT_MASS = 2.0**40
 
 
 class RowSummary(NamedTuple):
@@ -70,18 +69,10 @@ class LogitOps:
 
         Of equal logits the lower id is ahead. Shares are float64 [rows, 1], above 0 and at most 2.
         """
-        own = masses(weights)
-        needed = (shares * own.sum(1, keepdim=True)).ceil_().long()
-        keys, undecided = _ordered_bits(logits).bitwise_not_(), torch.ones_like(logits, dtype=torch.bool)
-        for high in (True, False):
-            digits = ((keys >> 16).add_(_DIGITS // 2) if high else keys & (_DIGITS - 1)).long()
-            so_far = own.new_zeros(len(own), _DIGITS).scatter_add_(1, digits, own).cumsum_(1)
-            last = torch.searchsorted(so_far, needed)
-            logits.masked_fill_((digits > last).logical_and_(undecided), -math.inf)
-            own.masked_fill_(~undecided.logical_and_(digits == last), 0)
-            needed -= so_far.gather(1, last.clamp_max_(_DIGITS - 1)) - own.sum(1, keepdim=True)
-            del digits, so_far
-        logits.masked_fill_((own.cumsum(1).sub_(own) >= needed).logical_and_(undecided), -math.inf)
+        for row, weight, share in zip(logits, weights, shares, strict=True):  # a sort takes many times a row's memory
+            order = row.argsort(descending=True, stable=True)
+            own = masses(weight[order])
+            row[order[own.cumsum(0).sub_(own) >= (share * own.sum()).ceil().long()]] = -math.inf
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
         """Noise [rows, vocabulary] that is a pure function of each row's two keys and the token id."""
@@ -103,7 +94,7 @@ class LogitOps:
 
 def masses(weights: Tensor) -> Tensor:
     """Weights from 0 to 1 as integers, whose sums are the same in any order, and so in any batch."""
-    return (weights * 2.0**40).long()
+    return (weights * UNIT_MASS).long()
 
 
 def _summarise(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -126,12 +117,8 @@ def _group_peaks(logits: Tensor) -> Tensor:
 
 def ordering(values: Tensor, ids: Tensor) -> Tensor:
     """Integers that sort as the values do, and then by falling id. torch's top-k breaks ties at will."""
-    return (_ordered_bits(values).long() << 32) - ids
-
-
-def _ordered_bits(values: Tensor) -> Tensor:
     bits = (values + 0.0).view(torch.int32)  # adding zero makes -0.0 equal 0.0
-    return bits.bitwise_xor_((bits >> 31).bitwise_and_(0x7FFFFFFF))
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - ids
 
 
 def _best(order: Tensor, k: int) -> Tensor:

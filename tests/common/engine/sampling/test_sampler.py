@@ -128,13 +128,6 @@ def test_a_small_top_k_takes_a_batch_at_once_and_copies_no_logits():
     assert many.names == launched(2).names and many.largest < 50_000
 
 
-def test_a_card_s_search_neither_sorts_nor_reads_on_the_host():
-    logits = torch.empty(3, 1000, device="meta")  # which has no values to read
-    with Operators() as seen:
-        REFERENCE.ops.logits.keep_share(logits, logits.exp(), logits[:, :1].double())
-    assert "scatter_add_.default" in seen.names and not any(name.startswith(("sort", "topk")) for name in seen.names)
-
-
 def test_bias_min_tokens_and_output_penalties():
     settings = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {1: 3.0, 3: 1.0}}
     draws = [draw(**settings, stop_ids=frozenset({3}), min_tokens=count) for count in (5, 4)]
