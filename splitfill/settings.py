@@ -60,7 +60,7 @@ class Settings:
     max_model_len: int | None = _flag(None, "Longest prompt plus output. Default: the model's.", min=2)
     device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto is cuda when there is a card.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
-        "auto", "Arithmetic and KV type. The CPU takes float32 only; a GPU defaults to bfloat16."
+        "auto", "Arithmetic type. auto is bfloat16 on a GPU and float32 on a CPU, where some take bfloat16 too."
     )
     indexer_dtype: Literal["auto", "fp8"] = _flag(
         "auto", "Type of the cached keys by which DeepSeek V3.2 selects tokens. auto is --dtype."
@@ -83,7 +83,7 @@ class Settings:
     cluster_tls_cert: str | None = _flag(None, "PEM certificate for the name 'splitfill': mutual TLS between services.")
     cluster_tls_key: str | None = _flag(None, "PEM private key of --cluster-tls-cert.")
     cluster_tls_ca: str | None = _flag(None, "PEM certificate of the authority that signed --cluster-tls-cert.")
-    same_bits: bool = _flag(False, "On a GPU, give decode the bits of prefill, at a cost. The CPU always does.")
+    same_bits: bool = _flag(False, "On a GPU, give decode the bits of prefill, at a cost. The CPU does in float32.")
     memory_budget_mib: int | None = _flag(
         None, "Memory that a router spends on requests. Default: a quarter of the machine's or container's.", min=16
     )

@@ -94,7 +94,7 @@ class Engine:
         cut = f", with dense MLPs in {shards} shards" if settings.same_bits and shards > 1 else ""
         own = {
             "weights": self.model.version,
-            "dtype": self.backend.ops.dtype,
+            "dtype": self.backend.ops.gemm.dtype,
             "kv_layout": layout,
             "same_bits": f"{settings.same_bits}{cut}",
             "model_impl": settings.model_impl,

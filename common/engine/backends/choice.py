@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from common.engine.backends.backend import Backend
-from common.engine.backends.cpu import cpu_backend
+from common.engine.backends.cpu import bfloat16_backend, cpu_backend
 from common.engine.backends.cuda.sharing import card_share
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
@@ -26,11 +26,13 @@ def open_backend(assignment: Assignment, role_processes: int, same_bits: bool) -
         raise StartupError(
             "--device is cuda, but torch sees no GPU. Install a CUDA build of torch, or use --device cpu."
         )
-    if settings.dtype not in ("auto", "float32"):
-        raise StartupError(f"--dtype is {settings.dtype}, but the CPU computes in float32. Leave --dtype out.")
+    if settings.dtype == "float16":
+        raise StartupError("--dtype is float16, but the CPU computes in float32 or bfloat16. Leave --dtype out.")
+    if settings.dtype == "bfloat16" and settings.same_bits:
+        raise StartupError("--same-bits needs float32 on the CPU, but --dtype is bfloat16. Leave one of them out.")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, _cores() // max(1, min(role_processes, assignment.local_count))))
-    return cpu_backend(needs_same_bits=settings.same_bits)
+    return bfloat16_backend() if settings.dtype == "bfloat16" else cpu_backend(needs_same_bits=settings.same_bits)
 
 
 def uses_card(assignment: Assignment) -> bool:

@@ -69,7 +69,7 @@ def compare(
                 f"its logits {where} differ by {error:.1%} between a whole sequence and its pieces: {cause}"
             )
 
-    tight, loose = _TOLERANCES[backend.ops.dtype]
+    tight, loose = _TOLERANCES[backend.ops.gemm.dtype]
     along = logits_of(near[None], step(range(count)))
     with _Watch() as alone:
         ours = logits_of(near, step(range(count)))

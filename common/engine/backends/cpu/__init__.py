@@ -1,4 +1,4 @@
-"""The CPU's back end: C kernels, in which a row's bits depend on that row alone. All arithmetic is float32."""
+"""The CPU's back end: C kernels, in which a row's bits depend on that row alone. Sums and KV are float32."""
 
 import ctypes
 import logging
@@ -31,10 +31,24 @@ def cpu_backend(needs_same_bits: bool = False) -> Backend:
         return reference_backend(Device(), torch.float32)
 
 
-def native_backend(library: ctypes.CDLL) -> Backend:
+def bfloat16_backend() -> Backend:
+    """Its products round their factors to bfloat16."""
+    try:
+        library = native_library()
+    except BuildError as error:
+        raise StartupError(f"--dtype bfloat16 needs Splitfill's own CPU kernels. {error}") from None
+    if not Kernels(library).has_bfloat16:
+        raise StartupError(
+            "--dtype is bfloat16, but this CPU has neither AMX nor AVX512_BF16 that its C compiler can use, so it "
+            "would be slower than float32. Leave --dtype out."
+        )
+    return native_backend(library, torch.bfloat16)
+
+
+def native_backend(library: ctypes.CDLL, products: torch.dtype = torch.float32) -> Backend:
     kernels = Kernels(library)
     device = RecordingDevice(kernels)
-    gemm = NativeGemm(device, kernels)
+    gemm = NativeGemm(device, kernels, products)
     attention, logits = NativeAttention(device, kernels, gemm), NativeLogits(device, kernels)
     ops = Operators(torch.float32, gemm, NativeRowwise(kernels), attention, logits, NativeDeltaRule(kernels))
     return Backend(device, ops, Limits())

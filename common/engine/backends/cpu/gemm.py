@@ -1,4 +1,4 @@
-"""Matrices in the layout that c/matrix.h describes, and in the checkpoint's own type."""
+"""Matrices in the layout that c/matrix.h describes, and in the checkpoint's own type unless products are bfloat16."""
 
 import math
 import mmap
@@ -18,18 +18,22 @@ from common.engine.backends.reference.gemm import ExpertBiases, GemmOps, Matrix
 _PANEL, _DEPTH, _AMX_ROWS = 16, 32, 16
 _FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _CODES, _SCALE_FORMATS = {"e4m3": 3, "int4": 4, "e2m1": 5}, _FORMATS | {torch.uint8: 6}
+_ROUNDING = 7
 _WORDS = {2: torch.int16, 4: torch.int32}
 _NO_SCALES = None, 0, 0, 0
 _REGION_BYTES, _LINE_BYTES = 64 << 20, 64
 
 
 class NativeGemm(GemmOps):
-    def __init__(self, device: Device, kernels: Kernels) -> None:
-        super().__init__(device, torch.float32)
+    def __init__(self, device: Device, kernels: Kernels, dtype: torch.dtype) -> None:
+        """In bfloat16, a product rounds both its factors. What goes in and comes out is still float32."""
+        super().__init__(device, dtype)
         self._kernels = kernels
         self._region = torch.empty(0, dtype=torch.uint8)
 
     def held_as(self, stored: torch.dtype, wide: bool) -> torch.dtype:
+        if self.dtype == torch.bfloat16:
+            return super().held_as(stored, wide)
         return stored if stored in _FORMATS else torch.float32
 
     def allocate(self, shape: tuple[int, ...], stored: torch.dtype, wide: bool) -> Tensor:
@@ -124,6 +128,9 @@ class NativeGemm(GemmOps):
         if format := matrix.format:
             scales = matrix.scales, _SCALE_FORMATS[format.scales], format.rows, format.columns
             return x, matrix.data, bias, out, None, _CODES[format.codes], rows, inputs, matrix.outputs, *scales
+        if dtype == self.dtype == torch.bfloat16:
+            scratch = self._kernels.empty(rows + -rows % _AMX_ROWS, inputs // 2)
+            return x, matrix.data, bias, out, scratch, _ROUNDING, rows, inputs, matrix.outputs, *_NO_SCALES
         if self._kernels.has_amx and dtype == torch.bfloat16:  # three bfloat16 for each element of x
             scratch = self._kernels.empty(rows + -rows % _AMX_ROWS, 3 * inputs // 2)
         return x, matrix.data, bias, out, scratch, _FORMATS[dtype], rows, inputs, matrix.outputs, *_NO_SCALES

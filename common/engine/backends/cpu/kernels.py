@@ -39,6 +39,7 @@ class Kernels:
         self._library = library
         library.use_threads(ctypes.c_long(torch.get_num_threads()))
         self.has_amx = bool(library.has_amx())
+        self.has_bfloat16 = self.has_amx or bool(library.has_bfloat16_dot())
         self._recording: _Recording | None = None
         # The activations of all recordings, by size, while no tensor uses them. They are never freed.
         self._buffers: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)

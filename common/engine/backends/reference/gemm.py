@@ -36,6 +36,11 @@ class GemmOps:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the factors of its products are rounded to."""
+        return self._dtype
+
     def held_as(self, stored: torch.dtype, wide: bool) -> torch.dtype:
         return torch.float32 if wide else self._dtype
 

@@ -27,11 +27,16 @@ if platform.machine() == "x86_64":
 
 
 @pytest.fixture(scope="module", params=BUILDS)
-def backend(request):
+def library(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "_FLAGS", [*compiler._FLAGS, *BUILDS[request.param]])
         library = compiler.native_library.__wrapped__() if BUILDS[request.param] else compiler.native_library()
     library.use_threads(3)
+    return library
+
+
+@pytest.fixture(scope="module")
+def backend(library):
     return native_backend(library)
 
 
@@ -59,6 +64,22 @@ def test_linear_has_the_accuracy_of_float32_and_the_same_bits_for_any_rows(ops, 
     linear, x = partial(ops.gemm.linear, matrix=matrix_of(ops, weight), bias=bias), torch.randn(300, inputs)
     assert (assert_rows_are_independent(linear, x) - (x.double() @ weight.double().T + bias)).abs().max() < 1e-5
     x[1] = torch.nan
+    for rows in (3, 300):
+        assert linear(x[:rows]).isnan().any(1).nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(333, 64), (16, 32), (70, 1536), (48, 50)])
+def test_a_bfloat16_product_rounds_its_factors_as_torch_does_and_nothing_else(library, outputs, inputs):
+    """With the processor's instructions, or else with plain C that does what they do."""
+    torch.manual_seed(0)
+    ops = native_backend(library, torch.bfloat16).ops
+    weight, bias, x = torch.randn(outputs, inputs) * inputs**-0.5, torch.randn(outputs), torch.randn(300, inputs)
+    x[-1, :2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])  # ties
+    linear = partial(ops.gemm.linear, matrix=matrix_of(ops, weight), bias=bias)
+    expected = x.bfloat16().double() @ weight.bfloat16().double().T + bias
+    for count in (*range(1, 12), 17, 33, 300):
+        assert (linear(x[-count:]) - expected[-count:]).abs().max() < 1e-5, count
+    x.view(torch.int32)[1, 3] = 0x7FFFFFFF  # a NaN that rounding could turn into a zero
     for rows in (3, 300):
         assert linear(x[:rows]).isnan().any(1).nonzero().tolist() == [[1]]
 

@@ -210,7 +210,8 @@ def test_weights_as_trainers_save_them(tiny, tmp_path, change):
         ("llama", {"vocab_size": 0}, {}, "no usable vocab_size"),
         ("llama-biased", {"mlp_bias": False}, {}, r"has model.layers.0.mlp.\w+.bias, but config.json gives"),
         ("llama", {}, {"max_model_len": 2000}, "takes at most 1024"),
-        ("llama", {}, {"dtype": "bfloat16"}, "the CPU computes in float32"),
+        ("llama", {}, {"dtype": "float16"}, "the CPU computes in float32 or bfloat16"),
+        ("llama", {}, {"dtype": "bfloat16", "same_bits": True}, "--same-bits needs float32 on the CPU"),
         ("llama", {}, {"kv_tokens": 10**13}, "Lower --kv-tokens"),
     ],
 )

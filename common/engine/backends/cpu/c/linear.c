@@ -8,7 +8,7 @@
 enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, STRIP = VECTORS * LANES, TASK_ROWS = 16 * ROWS };
 // With few rows a strip is two panels wide, or what the registers hold.
 enum { FEW_ROWS = LANES == 16 ? 9 : 2, FEW_VECTORS = LANES == 16 ? 2 : 4, FEW_STRIP = FEW_VECTORS * LANES };
-enum { MOST_ROWS = 9, MOST_VECTORS = 4 };
+enum { MOST_ROWS = 9, MOST_VECTORS = 4, ROUNDED_ROWS = 16 };
 
 // Weights pass once. On AMD, saying so keeps them from flushing the caches; Intel would not hold them long enough.
 // Intel fetches only so far ahead within a page, so a core reads faster from several pages at once.
@@ -31,6 +31,19 @@ __attribute__((noinline)) void store_sums(const product *p, long row, long colum
     }
 }
 
+// Each word of `a` and `b` holds two bfloat16, and both products are added to its sum.
+#if defined(__AVX512BF16__) && LANES == 16
+int has_bfloat16_dot(void) { return 1; }
+INLINE floats pair_fma(floats a, floats b, floats sums) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#else
+// Slower than float32, so only tests use it.
+int has_bfloat16_dot(void) { return 0; }
+INLINE floats pair_fma(floats a, floats b, floats sums) {
+  sums = vector_fma((floats)((words)a & 0xFFFF0000), (floats)((words)b & 0xFFFF0000), sums);
+  return vector_fma((floats)((words)a << 16), (floats)((words)b << 16), sums);
+}
+#endif
+
 // Meanwhile it prefetches from `ahead` on: `step` bytes for each input, in this many streams.
 INLINE void multiply_block(const product *p, long row, long column, const char *ahead, long step, const int rows,
                            const int vectors, const int streams, const int format) {
@@ -38,21 +51,24 @@ INLINE void multiply_block(const product *p, long row, long column, const char *
   const float *x = p->x + row * inputs;
   const char *weights = weights_of(p, column, format);
   floats sums[MOST_ROWS][MOST_VECTORS] = {0};
-  for (const float *const end = x + inputs; x < end; x += DEPTH, weights += DEPTH * PANEL * ELEMENT_BYTES(format))
+  const int depth = format == ROUNDING ? DEPTH / 2 : DEPTH;
+  for (const float *const end = x + inputs; x < end; x += depth, weights += depth * PANEL * ELEMENT_BYTES(format))
     // Given both halves in one loop, compilers run out of registers.
 #pragma GCC unroll 2
-    for (int half = 0; half < 2; half++)
+    for (int half = 0; half < 2 * depth / DEPTH; half++)
 #pragma GCC unroll 1
       for (long k = 0; k < DEPTH / 2; k++, ahead += step / streams) {
         __builtin_prefetch(ahead + (k & (streams - 1)) * stream_bytes, 0, LOCALITY);
-        if (format == FLOAT32 && step > 64)
+        if (ELEMENT_BYTES(format) == 4 && step > 64)
           __builtin_prefetch(ahead + (k & (streams - 1)) * stream_bytes + 64, 0, LOCALITY);
         floats wide[MOST_VECTORS];
         for (int v = 0; v < vectors; v++)
           wide[v] = widen(weights + (weights_of(p, v * LANES, format) - p->weights), half, k, format);
         for (int r = 0; r < rows; r++)
-          for (int v = 0; v < vectors; v++)
-            sums[r][v] = vector_fma(wide[v], broadcast(x[r * inputs + input_at(half, k, format)]), sums[r][v]);
+          for (int v = 0; v < vectors; v++) {
+            const floats own = broadcast(x[r * inputs + input_at(half, k, format)]);
+            sums[r][v] = format == ROUNDING ? pair_fma(wide[v], own, sums[r][v]) : vector_fma(wide[v], own, sums[r][v]);
+          }
       }
   floats finished[MOST_ROWS * MOST_VECTORS];
   const int plain = !p->bias && column + vectors * LANES <= p->outputs;
@@ -98,15 +114,34 @@ INLINE void many_rows(const product *p, long task, const int format) {
 TASKS_FOR(BFLOAT16)
 TASKS_FOR(FLOAT16)
 TASKS_FOR(FLOAT32)
+TASKS_FOR(ROUNDING)
+
+static void multiply(const product *p) {
+  static task_function *const few[] = {few_BFLOAT16, few_FLOAT16, few_FLOAT32, [ROUNDING] = few_ROUNDING};
+  static task_function *const many[] = {many_BFLOAT16, many_FLOAT16, many_FLOAT32, [ROUNDING] = many_ROUNDING};
+  if (p->rows <= FEW_ROWS) run_tasks(few[p->format], p, PARTS_OF(p->outputs, FEW_STRIP));
+  else run_tasks(many[p->format], p, PARTS_OF(p->rows, TASK_ROWS) * PARTS_OF(p->outputs, STRIP));
+}
+
+static void round_task(const void *arguments, long task) {
+  const product p = *(const product *)arguments;
+  const long stop = MIN(p.rows, (task + 1) * ROUNDED_ROWS) * p.inputs;
+  for (long i = task * ROUNDED_ROWS * p.inputs; i < stop; i++) p.scratch[i] = to_bfloat16(p.x[i]);
+}
+
+static void multiply_rounded(const product *p) {
+  product in_pairs = *p;
+  in_pairs.x = (const float *)p->scratch, in_pairs.inputs /= 2;
+  run_tasks(round_task, p, PARTS_OF(p->rows, ROUNDED_ROWS));
+  multiply(&in_pairs);
+}
 
 void linear(const product *p) {
-  static task_function *const few[] = {few_BFLOAT16, few_FLOAT16, few_FLOAT32};
-  static task_function *const many[] = {many_BFLOAT16, many_FLOAT16, many_FLOAT32};
   if (!p->rows) return;
   if (p->scales) linear_quantised(p);
-  else if (p->scratch) linear_amx(p);  // for one row too, since AMX sums in an order of its own
-  else if (p->rows <= FEW_ROWS) run_tasks(few[p->format], p, PARTS_OF(p->outputs, FEW_STRIP));
-  else run_tasks(many[p->format], p, PARTS_OF(p->rows, TASK_ROWS) * PARTS_OF(p->outputs, STRIP));
+  else if (!p->scratch) multiply(p);
+  else if (amx_granted) linear_amx(p);  // for one row too, since AMX sums in an order of its own
+  else multiply_rounded(p);
 }
 
 // Rows bounds[g] to bounds[g + 1] meet matrix g of a stack, and bias g.

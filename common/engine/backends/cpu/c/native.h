@@ -1,4 +1,4 @@
-// Shared by the C kernels, which compiler.py builds and kernels.py calls. All arithmetic is float32.
+// Shared by the C kernels, which compiler.py builds and kernels.py calls. All sums are float32.
 //
 // A row's bits must not depend on the other rows. So each sum has one order in all the paths that compute it, and
 // the compiler fuses nothing by itself: every fused multiply-add is written out.
