@@ -42,7 +42,8 @@ def sample(
     tokens, shaped = logits.new_empty(len(draws), dtype=torch.int64), torch.empty_like(logits) if shown else None
     for way, rows in ((_draw_from_best, np.flatnonzero(few)), (_draw_from_all, np.flatnonzero(~few))):
         index = backend.device.to_device(rows)
-        own_tokens, own_shaped = way(backend, logits.index_select(0, index), [draws[row] for row in rows], shown)
+        own = [draws[row] for row in rows.tolist()]
+        own_tokens, own_shaped = way(backend, logits.index_select(0, index), own, shown)
         tokens.index_copy_(0, index, own_tokens)
         if shaped is not None and own_shaped is not None:
             shaped.index_copy_(0, index, own_shaped)
