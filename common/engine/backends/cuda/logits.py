@@ -1,4 +1,4 @@
-"""Kernels over rows of float32 logits: the summary, the top ids, and the sampler's noise."""
+"""Kernels over rows of float32 logits: the summary, the top ids, and the sampler's cutoff and noise."""
 
 import torch
 import triton
@@ -13,6 +13,7 @@ _GROUPS_AT_ONCE = tl.constexpr(64)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(reference.MIX_FIRST), tl.constexpr(reference.MIX_SECOND)
 _LARGEST_UNIFORM = tl.constexpr(reference.LARGEST_UNIFORM)
 _NOISE_BLOCK = tl.constexpr(2048)
+_SEARCH_BLOCK, _UNIT_MASS = tl.constexpr(8192), tl.constexpr(reference.UNIT_MASS)
 _ID_BITS = tl.constexpr(2**31 - 1)
 # Sorts below every logit, and reads as id 0.
 _TAKEN = tl.constexpr(-(2**63) + 2**31 - 1)
@@ -117,6 +118,50 @@ def top_ids(logits: Tensor, group_peaks: Tensor, k: int) -> Tensor:
 
 
 @triton.jit
+def _keys_and_masses(logits: tl.tensor, weights: tl.tensor, ids: tl.tensor, vocab_size: tl.tensor) -> tl.tuple:
+    """The best logit has the lowest key."""
+    values, own = tl.load(logits + ids, ids < vocab_size, 0.0), tl.load(weights + ids, ids < vocab_size, 0.0)
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
+    return ~(bits ^ ((bits >> 31) & _ID_BITS)), (tl.where(own <= 1, own, 0.0) * _UNIT_MASS).to(tl.int64)
+
+
+@triton.jit
+def _mass_up_to(logits: tl.tensor, weights: tl.tensor, key: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    sums = tl.zeros((_SEARCH_BLOCK,), tl.int64)
+    for first in range(0, vocab_size, _SEARCH_BLOCK):
+        keys, own = _keys_and_masses(logits, weights, first + tl.arange(0, _SEARCH_BLOCK), vocab_size)
+        sums += tl.where(keys <= key, own, 0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit
+def _keep_share(logits: tl.tensor, weights: tl.tensor, shares: tl.tensor, vocab_size: tl.tensor) -> None:
+    """Finds the key of the last logit that stays, by bisection."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, weights, share = logits + row * vocab_size, weights + row * vocab_size, tl.load(shares + row)
+    if share <= 1:
+        total = _mass_up_to(logits, weights, _ID_BITS, vocab_size)
+        needed = tl.ceil(share * total.to(tl.float64)).to(tl.int64)
+        last, step, ahead = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64), tl.zeros_like(total)
+        for _ in range(32):
+            mass = _mass_up_to(logits, weights, (last + step - 1).to(tl.int32), vocab_size)
+            last, ahead = tl.where(mass < needed, last + step, last), tl.where(mass < needed, mass, ahead)
+            step >>= 1
+        for first in range(0, vocab_size, _SEARCH_BLOCK):
+            ids = first + tl.arange(0, _SEARCH_BLOCK)
+            keys, own = _keys_and_masses(logits, weights, ids, vocab_size)
+            tied = tl.where(keys == last, own, 0)
+            dropped = (keys > last) | ((keys == last) & (ahead + tl.cumsum(tied, 0) - tied >= needed))
+            tl.store(logits + ids, -float("inf"), dropped & (ids < vocab_size))
+            ahead += tl.sum(tied, 0)
+
+
+def keep_share(logits: Tensor, weights: Tensor, shares: Tensor) -> None:
+    assert logits.is_contiguous()
+    _keep_share[(len(logits),)](logits, weights.contiguous(), shares.contiguous(), logits.shape[1], num_warps=16)
+
+
+@triton.jit
 def _mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * _MIX_FIRST
     bits = (bits ^ (bits >> 13)) * _MIX_SECOND
@@ -124,20 +169,21 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(keys: tl.tensor, output: tl.tensor, vocab_size: tl.tensor) -> None:
+def _gumbel(keys: tl.tensor, given_ids: tl.tensor, output: tl.tensor, width: tl.tensor) -> None:
     row = tl.program_id(0).to(tl.int64)
-    ids = tl.program_id(1) * _NOISE_BLOCK + tl.arange(0, _NOISE_BLOCK)
+    columns = tl.program_id(1) * _NOISE_BLOCK + tl.arange(0, _NOISE_BLOCK)
+    ids = columns if given_ids is None else tl.load(given_ids + row * width + columns, columns < width, 0)
     bits = _mix(ids.to(tl.uint32) + tl.load(keys + 2 * row).to(tl.uint32, bitcast=True))
     bits = _mix(bits ^ tl.load(keys + 2 * row + 1).to(tl.uint32, bitcast=True))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _LARGEST_UNIFORM)
     # -log1p(-uniform): the quotient makes up for what the subtraction rounded away.
     rest = 1 - uniform
     exponential = tl.where(rest == 1, uniform, tl.log(rest) * (uniform / (rest - 1)))
-    tl.store(output + row * vocab_size + ids, -tl.log(exponential), ids < vocab_size)
+    tl.store(output + row * width + columns, -tl.log(exponential), columns < width)
 
 
-def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
-    """`keys` are [rows, 2], as int32."""
-    output = keys.new_empty(len(keys), vocab_size, dtype=torch.float32)
-    _gumbel[len(keys), triton.cdiv(vocab_size, _NOISE_BLOCK.value)](keys, output, vocab_size)
+def gumbel(keys: Tensor, width: int, ids: Tensor | None = None) -> Tensor:
+    """`keys` are [rows, 2], as int32. Without `ids` [rows, width], a column's number is its id."""
+    output = keys.new_empty(len(keys), width, dtype=torch.float32)
+    _gumbel[len(keys), triton.cdiv(width, _NOISE_BLOCK.value)](keys, ids, output, width)
     return output

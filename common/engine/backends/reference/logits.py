@@ -17,6 +17,8 @@ MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
 LARGEST_UNIFORM = 1 - 2.0**-24
 # Rows are summarised in runs of this size, so that temporaries stay within the head's budget.
 _RUN_BYTES = 1 << 19
+# The mass of a weight of 1. A vocabulary's sum fits in int64.
+UNIT_MASS = 2.0**40
 
 
 class RowSummary(NamedTuple):
@@ -62,18 +64,37 @@ class LogitOps:
         best, ids = logits.max(1)
         return ids.where(best.isfinite(), -1)
 
-    def sort_descending(self, logits: Tensor) -> Tensor:
-        return logits.sort(1, descending=True).values
+    def keep_share(self, logits: Tensor, weights: Tensor, shares: Tensor) -> None:
+        """A logit becomes minus infinity if those ahead of it hold the row's share of the `masses` of its weights.
+
+        Of equal logits the lower id is ahead. Shares are float64 [rows, 1], above 0 and at most 2.
+        """
+        for row, weight, share in zip(logits, weights, shares, strict=True):  # a sort takes many times a row's memory
+            order = row.argsort(descending=True, stable=True)
+            own = masses(weight[order])
+            row[order[own.cumsum(0).sub_(own) >= (share * own.sum()).ceil().long()]] = -math.inf
 
     def gumbel(self, keys: NDArray[np.uint32], vocab_size: int) -> Tensor:
         """Noise [rows, vocabulary] that is a pure function of each row's two keys and the token id."""
-        bits = np.arange(vocab_size, dtype=np.uint32) + keys[:, :1]
+        return self._noise(keys, np.arange(vocab_size, dtype=np.uint32))
+
+    def gumbel_at(self, keys: NDArray[np.uint32], ids: Tensor) -> Tensor:
+        """The same noise, for the ids [rows, count] alone."""
+        return self._noise(keys, self._device.to_host(ids)().astype(np.uint32))
+
+    def _noise(self, keys: NDArray[np.uint32], ids: NDArray[np.uint32]) -> Tensor:
+        bits = ids + keys[:, :1]
         _mix(bits)
         bits ^= keys[:, 1:]
         _mix(bits)
         # Winners come from near 0, where float32 has the most resolution.
         uniform = self._device.to_device(bits.astype(np.float32)).add_(0.5).mul_(2.0**-32).clamp_(max=LARGEST_UNIFORM)
         return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def masses(weights: Tensor) -> Tensor:
+    """Weights from 0 to 1 as integers, whose sums are the same in any order, and so in any batch."""
+    return (weights * UNIT_MASS).long()
 
 
 def _summarise(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
