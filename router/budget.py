@@ -1,15 +1,13 @@
 """One budget in bytes for all that the router holds for its clients."""
 
 import asyncio
-import contextlib
 import heapq
 import itertools
 import threading
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from splitfill._container import memory_bytes
 from splitfill.errors import OverloadedError
 
 # Small and large claims have a share each, so neither kind can shut the other out. The last eighth is for
@@ -22,18 +20,7 @@ _MOST_LARGE_WAITING = 512
 
 def default_bytes(root: Path = Path("/")) -> int:
     """A quarter of the machine's memory, or of the limit of this process's control group if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                    limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
-    return min(limits) // 4
+    return memory_bytes(root) // 4
 
 
 class Budget:

@@ -9,6 +9,7 @@ import torch
 from common.engine.backends.backend import Backend
 from common.engine.backends.cpu import cpu_backend
 from common.engine.backends.cuda.sharing import card_share
+from splitfill._container import cpus
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment
 
@@ -54,5 +55,5 @@ def _open_card(assignment: Assignment, same_bits: bool) -> Backend:
 
 
 def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = cpus()
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

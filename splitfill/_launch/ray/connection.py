@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from splitfill import _container
 from splitfill._addresses import split_address
 from splitfill.errors import StartupError, UnavailableError
 
@@ -44,7 +45,7 @@ def connected(address: str, least_cpus: int = 1) -> Iterator[None]:
             with _environment(_token_variables() | offline_variables(Path(home))):
                 import ray
 
-                cpus = max(least_cpus, os.cpu_count() or 1)
+                cpus = max(least_cpus, _container.cpus())
                 # No tensor goes through Ray, so its object store may be the smallest.
                 ray.init(
                     LOCAL,
