@@ -1,32 +1,44 @@
-"""Runs the CPU workloads against several targets in alternating turns, and prints the medians.
+"""Runs the CPU workloads against Splitfill and its peers in alternating turns, and prints the medians.
 
-python -m benchmarks.cpu --splitfill --transformers --ceiling --url vLLM=http://127.0.0.1:8100
+python -m benchmarks.cpu --vllm vLLM http://127.0.0.1:8101 --llama-cpp llama.cpp http://127.0.0.1:8111 --json cpu.json
+
+Workloads after a peer's address limit it to those. A peer that computes in bfloat16 must have that word in its name.
+Goals against vLLM and llama.cpp take the peers whose names begin so.
 """
 
 import argparse
 import contextlib
 import json
-import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import httpx
 import numpy as np
 import psutil
-from rich.console import Console
-from rich.table import Table
+from transformers import AutoTokenizer
 
 from benchmarks.ceiling import ceiling_tokens_per_s
-from benchmarks.targets import OpenAiServer, Target, Transformers
-from benchmarks.workloads import LONG_TOKENS, WORKLOADS, NewPrompt, long
+from benchmarks.report import BFLOAT16, CEILING, DEFAULT, PLAIN, Results, print_report
+from benchmarks.targets import CTranslate2, Draws, LlamaCppServer, OpenAiServer, Prompt, Target, UnsupportedError
+from benchmarks.workloads import WORKLOADS, Inputs, NewPrompt
 from splitfill import LocalCluster, Settings
+from splitfill.errors import StartupError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# figure -> target -> one value a turn
-Results = dict[str, dict[str, list[float]]]
+# Each server's settings, and the workloads on which they matter.
+_OUR_SERVERS: dict[str, tuple[dict[str, str], Collection[str]]] = {
+    DEFAULT: ({}, WORKLOADS),
+    PLAIN: ({"speculate": "off"}, ("repeat", "prose_1", "greedy_1", "prose_16")),
+    BFLOAT16: ({"dtype": "bfloat16"}, ("score",)),
+}
+
+
+class Entrant(NamedTuple):
+    target: Target
+    workloads: Collection[str]
 
 
 def prompt_source(*seed: int, vocab_size: int = 30_000) -> NewPrompt:
@@ -34,72 +46,103 @@ def prompt_source(*seed: int, vocab_size: int = 30_000) -> NewPrompt:
     return lambda length: generator.integers(100, vocab_size, length).tolist()
 
 
-@contextlib.contextmanager
-def settled_splitfill(model: str, results: Results | None = None, **flags: object) -> Iterator[OpenAiServer]:
-    """As after some use: its cache is full, and no page of its prefill pool is new to the process.
+def start_splitfill(stack: contextlib.ExitStack, model: str, **flags: Any) -> OpenAiServer:
+    before = set(psutil.Process().children())
+    cluster = stack.enter_context(LocalCluster(Settings(model, port=0, grpc_port=0, device="cpu", **flags)))
+    return OpenAiServer(cluster.http_url, [child.pid for child in set(psutil.Process().children()) - before])
 
-    What can only be measured on a new server goes into `results`.
-    """
-    start = time.perf_counter()
-    with LocalCluster(Settings(model, port=0, grpc_port=0, device="cpu", **flags)) as cluster:
-        server = OpenAiServer(cluster.http_url, [child.pid for child in psutil.Process().children()])
-        server.score([[1, 2]], top_k=1)
-        first_answer_s, new_prompt = time.perf_counter() - start, prompt_source(12)
-        prefill = httpx.get(f"{cluster.http_url}/status", trust_env=False).json()["workers"][0]
-        if results is not None:
-            results["start to first answer: s"]["splitfill"].append(first_answer_s)
-            results["long: KV MiB"]["splitfill"].append(LONG_TOKENS * prefill["kv_bytes_per_token"] / 2**20)
-            results["long: added MiB"]["splitfill"].append(long(server, new_prompt)["added MiB"])
-        server.score([new_prompt(512) for _ in range(prefill["kv_pages_total"] * prefill["kv_page_tokens"] // 512)], 1)
-        yield server
+
+class Run:
+    def __init__(self, model: str, scale: float) -> None:
+        self._model, self._scale, self._tokenizer = model, scale, AutoTokenizer.from_pretrained(model)
+        self._seed = time.time_ns()  # no random prompt repeats, so a server that outlives this run has none cached
+        self.entrants: dict[str, Entrant] = {}
+        self.figures: Results = defaultdict(lambda: defaultdict(list))
+        # workload -> target -> why it has no figure
+        self.blanks: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def start_ours(self, stack: contextlib.ExitStack, workloads: Collection[str]) -> None:
+        for name, (flags, own) in _OUR_SERVERS.items():
+            if not (wanted := [workload for workload in own if workload in workloads]):
+                continue
+            start = time.perf_counter()
+            try:
+                server = start_splitfill(stack, self._model, **flags)
+            except StartupError as error:
+                if name != BFLOAT16:  # which only some CPUs have
+                    raise
+                self.blanks["score"][name] = str(error)
+                continue
+            server.score([[1, 2]], top_k=1)
+            self.figures["start to first answer: s"][name].append(time.perf_counter() - start)
+            self.entrants[name] = Entrant(server, wanted)
+
+    def warm_up(self) -> None:
+        """Some compile code at the first request of a kind."""
+        for target, _ in self.entrants.values():
+            prompts = [self._chat("Say one, two, three, one, two, three, and go on like that.")] * 2
+            for draws in (Draws(8), Draws(8, temperature=0.7, top_k=20, top_p=0.95)):
+                target.generate(prompts, draws)
+            with contextlib.suppress(UnsupportedError):
+                target.score([prompt_source(self._seed)(16)], top_k=5)
+
+    def take_turn(self, workload: str, turn: int) -> None:
+        names = [name for name, entrant in self.entrants.items() if workload in entrant.workloads]
+        for name in reversed(names) if turn % 2 else names:
+            new_prompt = prompt_source(self._seed, 1 + list(WORKLOADS).index(workload), turn)
+            inputs, start = Inputs(new_prompt, self._chat, turn, self._scale), time.perf_counter()
+            try:
+                figures = WORKLOADS[workload](self.entrants[name].target, inputs)
+            except UnsupportedError as error:
+                self.blanks[workload][name] = str(error)
+                continue
+            for figure, value in figures.items():
+                self.figures[f"{workload}: {figure}"][name].append(float(value))
+            rounded = {figure: round(float(value), 2) for figure, value in figures.items()}
+            print(f"{turn + 1}. {workload}, {name}, in {time.perf_counter() - start:.1f} s: {rounded}", file=sys.stderr)
+        if workload == "score":
+            self.figures["score: tokens/s"][CEILING].append(ceiling_tokens_per_s(self._model, 512))
+
+    def _chat(self, text: str) -> Prompt:
+        messages = [{"role": "user", "content": text}]
+        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    for flag in ("--vllm", "--llama-cpp"):
+        parser.add_argument(flag, nargs="+", action="append", default=[], metavar=("NAME URL", "WORKLOAD"))
+    parser.add_argument("--ctranslate2", nargs=2, metavar=("PYTHON", "FOLDER"), help="its Python, and its model")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--smoke", action="store_true", help="an eighth of every length, to check that all runs")
+    parser.add_argument("--json", type=Path, help="write every turn's figures here")
+    arguments = parser.parse_args()
+    for words in arguments.vllm + arguments.llama_cpp:
+        if len(words) < 2 or not set(words[2:]) <= set(WORKLOADS):
+            parser.error(f"'{' '.join(words)}' is not a name, a URL and any of {', '.join(WORKLOADS)}")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--splitfill", action="store_true", help="start Splitfill with its defaults and a full cache")
-    parser.add_argument("--transformers", action="store_true", help="run transformers in this process")
-    parser.add_argument("--url", action="append", default=[], help="[NAME=]URL of an OpenAI-compatible server")
-    parser.add_argument("--ceiling", action="store_true", help="time bare matrix products in each turn of score")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="write every turn's figures here")
-    arguments = parser.parse_args()
-    if not (arguments.splitfill or arguments.transformers or arguments.url):
-        parser.error("name a target: --splitfill, --transformers or --url")
-
-    targets: dict[str, Target] = {url.partition("=")[0]: OpenAiServer(url.split("=")[-1]) for url in arguments.url}
-    if arguments.transformers:
-        targets["transformers"] = Transformers(arguments.model)
-    results: Results = defaultdict(lambda: defaultdict(list))
-    run = time.time_ns()  # no prompt repeats, so a server that outlives this run has nothing cached
-    with contextlib.ExitStack() as servers:
-        if arguments.splitfill:
-            targets["splitfill"] = servers.enter_context(settled_splitfill(arguments.model, results))
-        for number, workload in enumerate(arguments.workloads):
-            for target in targets.values():
-                target.generate([prompt_source(run, number)(16)], 4)
-            for turn in range(arguments.turns):
-                for name, target in targets.items():
-                    figures = WORKLOADS[workload](target, prompt_source(run, number, turn + 1))
-                    if name in results.get(f"{workload}: added MiB", ()):  # later turns reuse the first one's memory
-                        del figures["added MiB"]
-                    print(workload, name, {k: round(float(v), 4) for k, v in figures.items()}, file=sys.stderr)
-                    for figure, value in figures.items():
-                        results[f"{workload}: {figure}"][name].append(float(value))
-                if workload == "score" and arguments.ceiling:
-                    results["score: tokens/s"]["ceiling"].append(ceiling_tokens_per_s(arguments.model, 512))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
-    print_medians(results)
-
-
-def print_medians(results: Results) -> None:
-    names = list(dict.fromkeys(name for by_target in results.values() for name in by_target))
-    table = Table("median", *names)
-    for figure, values in sorted(results.items()):
-        table.add_row(figure, *(f"{statistics.median(values[name]):.5g}" if name in values else "" for name in names))
-    Console().print(table)
+    arguments = _parse()
+    run = Run(arguments.model, 1 / 8 if arguments.smoke else 1)
+    with contextlib.ExitStack() as stack:
+        run.start_ours(stack, arguments.workloads)
+        for kind, peers in ((OpenAiServer, arguments.vllm), (LlamaCppServer, arguments.llama_cpp)):
+            for name, url, *workloads in peers:
+                run.entrants[name] = Entrant(kind(url), workloads or WORKLOADS)
+        if arguments.ctranslate2:
+            library = stack.enter_context(contextlib.closing(CTranslate2(*arguments.ctranslate2)))
+            run.entrants["CTranslate2"] = Entrant(library, WORKLOADS)
+        run.warm_up()
+        for turn in range(arguments.turns):
+            for workload in arguments.workloads:
+                run.take_turn(workload, turn)
+                if arguments.json:  # each time, so that a run that is cut short leaves its figures
+                    arguments.json.write_text(json.dumps({"figures": run.figures, "blanks": run.blanks}, indent=1))
+    print_report(run.figures, run.blanks)
 
 
 if __name__ == "__main__":

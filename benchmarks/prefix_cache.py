@@ -4,18 +4,18 @@ python -m benchmarks.prefix_cache
 """
 
 import argparse
+import contextlib
 import cProfile
 import pstats
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.cpu import MODEL, prompt_source, settled_splitfill
+from benchmarks.cpu import MODEL, prompt_source, start_splitfill
 from benchmarks.targets import Prompt, Target
 from benchmarks.workloads import multiple_choice
 from common.cache.pages import PageAllocator
@@ -38,8 +38,10 @@ def seconds(target: Target, prompts: Sequence[Prompt], top_k: int = 1) -> float:
 
 
 def savings(model: str, turns: int) -> None:
-    start = partial(settled_splitfill, model, kv_tokens=_POOL_TOKENS)
-    with start() as on, start(prefix_cache=False) as off:
+    with contextlib.ExitStack() as stack:
+        on, off = (start_splitfill(stack, model, kv_tokens=_POOL_TOKENS, prefix_cache=each) for each in (True, False))
+        for server in (on, off):  # so that no page of a pool is new to its process
+            server.score([prompt_source(12, number)(512) for number in range(_POOL_TOKENS // 512)], 1)
         for number, (order, batched) in enumerate((o, b) for b in (False, True) for o in ("in order", "shuffled")):
             pairs = []
             for turn in range(turns):

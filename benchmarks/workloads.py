@@ -1,32 +1,67 @@
-"""The CPU workloads. Each takes a target and a source of fresh token ids, and returns its figures."""
+"""The CPU workloads. Each takes a target and a turn's inputs, and returns its figures."""
 
 import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.targets import Prompt, Target
+from benchmarks.targets import Draws, LlamaCppServer, OpenAiServer, Prompt, Stream, Target, UnsupportedError
+from benchmarks.texts import PROSE, REPEATING
 
 Figures = dict[str, float]
 NewPrompt = Callable[[int], Prompt]
-LONG_TOKENS = 8000
 
 
-def score(target: Target, new_prompt: NewPrompt) -> Figures:
-    """16 prompts of 512 tokens, top-5, in one request."""
-    prompts = [new_prompt(512) for _ in range(16)]
+@dataclass
+class Inputs:
+    """The same for every target in a turn."""
+
+    # Random ids, which no cache has seen.
+    new_prompt: NewPrompt
+    # A user's message in the model's chat template.
+    chat: Callable[[str], Prompt]
+    turn: int
+    # Of every length. Less than 1 only checks that all runs.
+    scale: float = 1
+
+    def length(self, tokens: int) -> int:
+        return round(tokens * self.scale)
+
+    def ids(self, tokens: int) -> Prompt:
+        return self.new_prompt(self.length(tokens))
+
+    def prose(self, count: int) -> list[Prompt]:
+        return [self.chat(PROSE[(self.turn * count + number) % len(PROSE)]) for number in range(count)]
+
+    def sampled(self, tokens: int) -> Draws:
+        return Draws(self.length(tokens), temperature=0.7, top_k=20, top_p=0.95, seed=1 + 100 * self.turn)
+
+
+def long(target: Target, inputs: Inputs) -> Figures:
+    """One prompt of 4,096 tokens, top-5, and the peak memory that it adds to a new server."""
+    prompt, added_mib = inputs.ids(4096), added_memory(target.pids)
     start = time.perf_counter()
-    totals = target.score(prompts, top_k=5)
-    return {"tokens/s": 16 * 512 / (time.perf_counter() - start), "mean logprob": sum(totals) / (16 * 511)}
+    target.score([prompt], top_k=5)
+    figures = {"s": time.perf_counter() - start}
+    return figures | ({"added MiB": added_mib()} if target.pids and not inputs.turn else {})
 
 
-def choices(target: Target, new_prompt: NewPrompt) -> Figures:
-    """8 contexts of 600 tokens with 4 endings of 8, as 32 requests one after another."""
-    prompts = multiple_choice(new_prompt)
+def score(target: Target, inputs: Inputs) -> Figures:
+    """4 prompts of 512 tokens, top-5, in one request. The mean logprob shows that all compute the same."""
+    prompts = [inputs.ids(512) for _ in range(4)]
+    start, tokens = time.perf_counter(), sum(map(len, prompts))
+    total = sum(target.score(prompts, top_k=5))
+    return {"tokens/s": tokens / (time.perf_counter() - start), "mean logprob": total / (tokens - len(prompts))}
+
+
+def choices(target: Target, inputs: Inputs) -> Figures:
+    """2 contexts of 600 tokens with 4 endings of 8, as 8 requests one after another."""
+    prompts = multiple_choice(inputs.ids, contexts=2)
     start = time.perf_counter()
     for prompt in prompts:
         target.score([prompt], top_k=1)
@@ -37,51 +72,101 @@ def multiple_choice(new_prompt: NewPrompt, contexts: int = 8) -> list[Prompt]:
     return [context + new_prompt(8) for context in [new_prompt(600) for _ in range(contexts)] for _ in range(4)]
 
 
-def long(target: Target, new_prompt: NewPrompt) -> Figures:
-    """One prompt of 8,000 tokens, top-5, and the peak memory that it adds."""
-    prompt, added_mib = new_prompt(LONG_TOKENS), added_memory(target.pids)
-    start = time.perf_counter()
-    target.score([prompt], top_k=5)
-    return {"s": time.perf_counter() - start, "added MiB": added_mib()}
+def repeat(target: Target, inputs: Inputs) -> Figures:
+    """4 tasks whose answer repeats the prompt, one at a time, greedily, until the answer ends or has 80 tokens."""
+    figures, streams, start = {}, [], time.perf_counter()
+    for name, task in REPEATING.items():
+        prompt, task_start = inputs.chat(task), time.perf_counter()
+        streams += target.generate([prompt], Draws(inputs.length(80), ignore_eos=False))
+        figures[f"{name}, tokens/s"] = len(streams[-1].ids) / (time.perf_counter() - task_start)
+        figures[f"{name}, share copied"] = _share_copied(prompt, streams[-1].ids)
+    return _rates(streams, start) | figures
 
 
-def generate(target: Target, new_prompt: NewPrompt) -> Figures:
-    """128 tokens in and 64 out, on 1 stream and on 16. The time includes the prompts."""
-    figures = {}
-    for streams in (1, 16):
+def prose_1(target: Target, inputs: Inputs) -> Figures:
+    """3 prompts, one at a time, with 64 tokens sampled for each."""
+    return _one_at_a_time(target, inputs.prose(3), inputs.sampled(64))
+
+
+def greedy_1(target: Target, inputs: Inputs) -> Figures:
+    """2 prompts, one at a time, with 64 greedy tokens for each."""
+    return _one_at_a_time(target, inputs.prose(2), Draws(inputs.length(64)))
+
+
+def prose_16(target: Target, inputs: Inputs) -> Figures:
+    """16 streams of 64 tokens: greedy, and straight before or after that sampled."""
+    figures, prompts = {}, inputs.prose(16)
+    kinds = [("greedy", Draws(inputs.length(64))), ("sampled", inputs.sampled(64))]
+    for kind, draws in reversed(kinds) if inputs.turn % 2 else kinds:
         start = time.perf_counter()
-        target.generate([new_prompt(128) for _ in range(streams)], 64)
-        figures[f"tokens/s on {streams}"] = streams * 64 / (time.perf_counter() - start)
+        tokens = sum(len(stream.ids) for stream in target.generate(prompts, draws))
+        figures[f"{kind} tokens/s"] = tokens / (time.perf_counter() - start)
     return figures
 
 
-def interference(target: Target, new_prompt: NewPrompt) -> Figures:
-    """Gaps between the tokens of 4 streams: alone, and while 2,000-token prompts arrive back to back."""
+def interference(target: Target, inputs: Inputs) -> Figures:
+    """Scoring 1,000 tokens alone and beside 4 sampled streams, and what that does to the streams."""
+    if not isinstance(target, OpenAiServer):
+        raise UnsupportedError("No request can join a batch that is running.")
 
-    def gaps_ms() -> np.ndarray:
-        streams = target.generate([new_prompt(32) for _ in range(4)], 96)
-        all_running = max(times[0] for times in streams)
-        return 1e3 * np.concatenate([np.diff([at for at in times if at >= all_running]) for times in streams])
+    def read_prompt() -> tuple[float, float]:
+        prompt, start = inputs.ids(1000), time.perf_counter()
+        if isinstance(target, LlamaCppServer):  # without scores, which is less work
+            target.generate([prompt], Draws(1))
+        else:
+            target.score([prompt], top_k=1)
+        return start, time.perf_counter()
 
-    def disturb() -> None:
-        streams_done.wait(1)  # lets the streams begin
-        for prompt in long_prompts:
-            if not streams_done.is_set():
-                target.score([prompt], top_k=1)
-
-    quiet, streams_done = gaps_ms(), threading.Event()
-    long_prompts = [new_prompt(2000) for _ in range(8)]
-    with ThreadPoolExecutor(1) as thread:
-        disturbance = thread.submit(disturb)
+    alone, stop = read_prompt(), threading.Event()
+    with target.streaming(inputs.prose(4), replace(inputs.sampled(0), max_tokens=1000), stop) as streams:
         try:
-            busy = gaps_ms()
+            while min(len(stream.ids) for stream in streams) < inputs.length(32) and not stop.wait(0.05):
+                pass
+            start, end = read_prompt()
         finally:
-            streams_done.set()
-        disturbance.result()
-    return {"quiet gap ms": np.median(quiet), "p99 gap ms": np.percentile(busy, 99), "worst gap ms": busy.max()}
+            stop.set()
+    if min(stream.times[-1] for stream in streams) < end:
+        raise RuntimeError("A stream ended before the prompt beside it.")
+    quiet_ms = np.median(_gaps_ms(streams, max(stream.times[0] for stream in streams), start))
+    busy_ms, tokens = _gaps_ms(streams, start, end), sum(start < at <= end for each in streams for at in each.times)
+    return {
+        "alone s": alone[1] - alone[0],
+        "beside s": end - start,
+        "beside / alone": (end - start) / (alone[1] - alone[0]),
+        "quiet gap ms": quiet_ms,
+        "median gap ms": np.median(busy_ms),
+        "p99 gap ms": np.percentile(busy_ms, 99),
+        "worst gap ms": max(busy_ms),
+        "p99 / quiet": np.percentile(busy_ms, 99) / quiet_ms,
+        "streams' tokens/s meanwhile": tokens / (end - start),
+    }
 
 
-WORKLOADS = {workload.__name__: workload for workload in (score, choices, long, generate, interference)}
+WORKLOADS = {each.__name__: each for each in (long, score, choices, repeat, prose_1, greedy_1, prose_16, interference)}
+
+
+def _one_at_a_time(target: Target, prompts: Sequence[Prompt], draws: Draws) -> Figures:
+    start = time.perf_counter()
+    return _rates([target.generate([prompt], draws)[0] for prompt in prompts], start)
+
+
+def _rates(streams: Sequence[Stream], start: float) -> Figures:
+    """Of streams that ran one after another: with the time of their prompts, and without."""
+    tokens, decoding_s = sum(len(each.ids) for each in streams), sum(each.times[-1] - each.times[0] for each in streams)
+    later = sum(at > each.times[0] for each in streams for at in each.times)
+    return {"tokens/s": tokens / (time.perf_counter() - start), "tokens/s after the first": later / decoding_s}
+
+
+def _share_copied(prompt: Prompt, output: list[int]) -> float:
+    """Of the output's runs of three tokens, the share that the prompt has too."""
+    known, runs = ([tuple(ids[at : at + 3]) for at in range(len(ids) - 2)] for ids in (prompt, output))
+    return sum(run in known for run in runs) / max(1, len(runs))
+
+
+def _gaps_ms(streams: Sequence[Stream], start: float, end: float) -> list[float]:
+    """The waits for a stream's next tokens that began or ended between these times."""
+    waits = [wait for stream in streams for wait in pairwise(stream.times)]
+    return [1e3 * (until - since) for since, until in waits if since < until and start < until and since < end]
 
 
 def added_memory(pids: Sequence[int]) -> Callable[[], float]:

@@ -9,7 +9,7 @@ spec:
           env:
             # Clear of the decode ranks' ports, which count up from 8004.
             - {name: SPLITFILL_HEALTH_PORT, value: "8200"}
-            # torch would count the node's cores.
+            # A pod without a CPU limit would count the node's cores.
             - name: OMP_NUM_THREADS
               valueFrom: {resourceFieldRef: {resource: requests.cpu}}
           # "live" answers while the weights download and load, so a slow start needs no allowance.
