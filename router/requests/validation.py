@@ -236,7 +236,7 @@ class _JobMaker:
 def truncates(sampling: Any, model: ServedModel) -> bool:
     """Whether a token is drawn from fewer ids than all. `sampling` has a value for each of these settings."""
     greedy = sampling.temperature < _COLDEST
-    return greedy or 0 < sampling.top_k < model.vocab_size or sampling.top_p < 1 or sampling.min_p > 0
+    return bool(greedy or 0 < sampling.top_k < model.vocab_size or sampling.top_p < 1 or sampling.min_p > 0)
 
 
 def within(name: str, value: float, low: float, high: float) -> None:
