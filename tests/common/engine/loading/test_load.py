@@ -114,7 +114,7 @@ def test_a_tensor_that_does_not_fit_changes_nothing(tiny):
     for name, tensor, complaint in [
         ("model.layers.0.self_attn.k_proj.weight", torch.zeros(64, 64), r"has shape \(64, 64\).*\(32, 64\)"),
         ("model.layers.0.self_attn.k_proj.bias", torch.zeros(32), "no place for it"),
-        ("module.model.norm.weight", torch.zeros(64), "has no tensor module.model"),
+        ("policy.model.norm.weight", torch.zeros(64), "has no tensor policy.model"),
         ("model.norm.weight", torch.zeros(64, dtype=torch.int32), "holds integers"),
     ]:
         with pytest.raises(StartupError, match=complaint):
@@ -210,7 +210,8 @@ def test_weights_as_trainers_save_them(tiny, tmp_path, change):
         ("llama", {"vocab_size": 0}, {}, "no usable vocab_size"),
         ("llama-biased", {"mlp_bias": False}, {}, r"has model.layers.0.mlp.\w+.bias, but config.json gives"),
         ("llama", {}, {"max_model_len": 2000}, "takes at most 1024"),
-        ("llama", {}, {"dtype": "bfloat16"}, "the CPU computes in float32"),
+        ("llama", {}, {"dtype": "float16"}, "the CPU computes in float32 or bfloat16"),
+        ("llama", {}, {"dtype": "bfloat16", "same_bits": True}, "--same-bits needs float32 on the CPU"),
         ("llama", {}, {"kv_tokens": 10**13}, "Lower --kv-tokens"),
     ],
 )
