@@ -53,15 +53,16 @@ class PlainDecoding:
             step = engine.step(sequences, exchange=exchange)
             guessed = launch_guesses(engine, step, hidden, head.drawn, readouts, guesses)
         first_rows = set(self._drawn_rows.values())
-        # A draft's fault is none of its choice's. If the draft stands, the next step meets the fault again.
-        return lambda: (
-            guessed()
-            + [
+
+        def collect() -> Results:
+            # A draft's fault is none of its choice's. If the draft stands, the next step meets the fault again.
+            return guessed() + [
                 result._replace(choice=readout.choice) if isinstance(result, Event) else result
                 for readout, result in head.collect()
                 if not isinstance(result, Event) or readout.rows.start in first_rows
             ]
-        )
+
+        return collect
 
     def forget(self, ended: Sequence[ChoiceId]) -> None:
         """Nothing is kept beyond the next step."""

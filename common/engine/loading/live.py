@@ -22,7 +22,7 @@ class LiveEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._model = engine, engine.model
-        # The tensors that are no longer the checkpoint's.
+        # The tensors that are no longer the checkpoint's, and that scores depend on.
         self._changed: set[str] = set()
 
     def survey(self, items: Sequence[Item]) -> Coverage:
@@ -62,7 +62,7 @@ class LiveEngine:
         taken, formats = match_tensors(self._model, _tensors(bundle.path, bundle.index().items))
         if self._changed - formats.keys():
             raise RuntimeError(LOST_RACE)
-        self._changed = set(formats)
+        self._changed = {name for name in formats if not self._model.only_drafts(name)}
         retyped = [module.retype(path, engine.device.torch, formats) for path, module in self._matrices]
         for tensor in taken:
             self._model.load(tensor.name, tensor)

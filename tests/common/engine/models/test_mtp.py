@@ -99,3 +99,12 @@ def test_an_update_is_whole_without_the_layer_and_replaces_it_if_it_has_it(with_
     assert LiveEngine(engine).survey(bundle.index().items).total == coverage.total
     assert not update(engine, bundle) and not update(prefill_parts(with_mtp("deepseek")).engine, bundle)
     assert_matches(engine, newer)
+
+
+@torch.inference_mode()
+def test_an_update_without_the_layer_may_follow_one_with_it(with_mtp, tmp_path):
+    folder = with_mtp("deepseek")
+    live, tensors = LiveEngine(engine := decode_parts(folder).engine), saved(folder)
+    live.load(bundle_of(tensors, tmp_path))
+    live.load(bundle_of({name: each for name, each in tensors.items() if not name.startswith(LAYER)}, tmp_path))
+    assert_matches(engine, folder)
