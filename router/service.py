@@ -134,7 +134,8 @@ async def _keep_time(calls: Calls, health: Any, lifecycle: Lifecycle, launched: 
             for service in ("", SERVICE_NAME):
                 await health.set(service, HealthCheckResponse.NOT_SERVING if obstacle else HealthCheckResponse.SERVING)
         if not lifecycle.ready.is_set() and all(peer.send for peer in peers):
-            if obstacle and launched:  # the launcher reports it, or replaces the workers that have older files
+            # The launcher reports it, or replaces the workers that have older files. An update cures the other kind.
+            if obstacle and launched and not any(peer.load.update_error for peer in peers):
                 raise StartupError(obstacle)
             lifecycle.ready.set()
         await asyncio.sleep(_TICK_S)

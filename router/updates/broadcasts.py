@@ -39,6 +39,8 @@ class Broadcasts:
     def __init__(self, fleet: Fleet, apply: Callable[[Bundle, str], Awaitable[str]]) -> None:
         self._fleet, self._apply = fleet, apply
         self._gathered: _Gathered | None = None
+        # The last broadcast's version and names, if it was applied before its trainer said that it had ended.
+        self._applied: tuple[str, set[str]] | None = None
         self._turn = asyncio.Lock()
 
     async def join(self, group: pb.TrainerGroup) -> None:
@@ -57,7 +59,12 @@ class Broadcasts:
     async def receive(self, group: str, bucket: list[Item], version: str) -> str:
         """A bad bucket is received too, or the trainer would wait for ever. Returns what came of it."""
         async with self._turn:
-            gathered = self._gathered
+            if self._applied and self._applied[0] == version and self._applied[1].isdisjoint(n for n, *_ in bucket):
+                # The model was whole without it, so it has a tied head or tensors that are not used.
+                await self._take(group, bucket, (spare := _Gathered(version, "")).writer)
+                await self._survey(bucket, spare)
+                return "The model already has these tensors."
+            gathered, self._applied = self._gathered, None
             if not gathered or gathered.version != version or gathered.first == bucket[0].name:
                 gathered = self._gathered = _Gathered(version, bucket[0].name)
             before = len(gathered.writer.items)
@@ -70,11 +77,14 @@ class Broadcasts:
                 raise
             if len(gathered.filled) < gathered.total:
                 return f"Holding {gathered.progress}. They are applied with the last, or at /end_weight_update."
-            return f"Serving version {await self._commit(gathered)}."
+            served = await self._commit(gathered)
+            self._applied = version, {item.name for item in gathered.writer.items}
+            return f"Serving version {served}."
 
     async def finish(self) -> None:
         """The trainer says that what it has sent is all that changes."""
         async with self._turn:
+            self._applied = None
             if gathered := self._gathered:
                 if gathered.fault:
                     self._gathered = None
@@ -84,7 +94,7 @@ class Broadcasts:
     async def abandon(self) -> str | None:
         """Drops what has been gathered, and says so unless it only repeats the version that is served."""
         async with self._turn:
-            gathered, self._gathered = self._gathered, None
+            gathered, self._gathered, self._applied = self._gathered, None, None
         if not gathered or not gathered.filled or gathered.version == self._fleet.ledger.weights.version != "":
             return None
         remedy = gathered.fault or "Send all buckets to one router, and call /end_weight_update if only some change."

@@ -11,7 +11,6 @@ from common.net.bundles import Bundle, Bundles, BundleWriter
 from common.net.timeouts import AwakeTimeout
 from common.protocol import wire
 from common.protocol.ledger import ADAPTER, KEEP, PAUSE, RECOMPUTE, WAIT, WEIGHTS, Abort, Entry
-from router.fleet import commands
 from router.fleet.dispatch import Dispatcher
 from router.updates import chores, folders
 from router.updates.broadcasts import Broadcasts
@@ -127,8 +126,8 @@ class Updates:
             self._dispatcher.has_begun_requests or any(p.load.running + p.load.waiting for p in self._fleet.members)
         ):
             await asyncio.sleep(chores.POLL_S)
-        if flush:
-            await commands.flush_cache(self._dispatcher)
+        if flush:  # no job can overtake it, so a worker that is down need not be waited for
+            self._fleet.flush_cache()
 
     async def resume(self) -> None:
         dropped = await self.broadcasts.abandon()

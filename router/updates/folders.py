@@ -11,7 +11,7 @@ from common.checkpoint.config import read_config, without_incidentals
 from common.checkpoint.files import Files
 from common.net.bundles import Bundle, BundleWriter, Item
 from splitfill._tensors import SAFETENSORS_TYPES
-from splitfill.errors import InvalidRequestError, StartupError
+from splitfill.errors import InvalidRequestError, NotFoundError, SplitfillError, StartupError
 
 # What trainers change in a config, and scores do not depend on. A head that is not tied shows in the tensors.
 _FOR_TRAINING = re.compile(r"_token_id$|drop|^output_|_loss|^(initializer_range|architectures|auto_map|tie_word.*)$")
@@ -34,7 +34,7 @@ def read_weights(path: str, served_config: Any) -> Bundle:
 
 
 def read_adapter(path: str) -> Bundle:
-    files = _folder(path)
+    files = _folder(path, NotFoundError)  # prime-rl then tries again, as a network disk may need
     try:
         config, weights = files.json("adapter_config.json"), files.find("adapter_model.safetensors")
     except StartupError as error:
@@ -47,13 +47,13 @@ def read_adapter(path: str) -> Bundle:
     return _bundle([weights], config)
 
 
-def _folder(path: str) -> Files:
+def _folder(path: str, absent: type[SplitfillError] = InvalidRequestError) -> Files:
     try:
         found = bool(path) and Path(path).expanduser().is_dir()
     except (OSError, ValueError, RuntimeError):
         found = False
     if not found:
-        raise InvalidRequestError(f"{path[:300]!r} is not a folder on the router's machine.")
+        raise absent(f"{path[:300]!r} is not a folder on the router's machine.")
     return Files(path, None)
 
 

@@ -11,10 +11,10 @@ import torch
 
 from common.engine.loading.live import LiveEngine
 from splitfill import InvalidRequestError
-from tests.support import oracle
+from tests.support import oracle, trainer
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import edited
-from tests.support.clusters import held_bundles, in_process, wait_until
+from tests.support.clusters import Services, held_bundles, in_process, wait_until
 
 PROMPT = oracle.random_prompt(20, 5)
 
@@ -111,3 +111,22 @@ def test_no_copy_waits_for_the_garbage_collector(live, trained, tmp_path):
         wait_until(lambda: len(held_bundles(psutil.Process()) - before) == 1, 10)
     finally:
         gc.enable()
+
+
+def test_a_tied_head_may_come_alone_after_the_model_is_whole(trained, tmp_path):
+    with in_process(trained(1, "qwen3"), allow_updates=True, decode=0) as cluster, trainer.trainer_process() as process:
+        with Services() as services:
+            process.submit(trainer.join, cluster.http_url, services.port(), "group").result()
+        for folder in (trained(2, "qwen3"), trained(3, "qwen3")):
+            head = {"lm_head.weight": tensors_of(folder)["model.embed_tokens.weight"]}
+            safetensors.torch.save_file(head, tmp_path / "model.safetensors")
+            for part in (folder, tmp_path):
+                replies = process.submit(trainer.broadcast, cluster.http_url, "group", part, "").result()
+                assert {status for status, _ in replies} == {200}
+            assert_serves(cluster, folder)
+        cluster.http.post("/continue_generation").raise_for_status()
+
+
+def test_an_adapter_that_is_not_there_yet_gets_the_status_that_is_retried(live, tmp_path):
+    reply = live.http.post("/load_lora_adapter", json={"lora_name": "a", "lora_path": str(tmp_path / "later")})
+    assert reply.status_code == 404 and "is not a folder" in reply.json()["message"]
