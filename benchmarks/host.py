@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
@@ -27,14 +27,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.overhead import TINY, new_prompt
 from splitfill.v1 import inference_pb2 as pb
 
-STREAMS = 256
-# For each stream: the tokens that are measured, and a limit that none reaches before that.
-MEASURED_TOKENS, MAX_TOKENS = 100, 1000
+STREAMS, TOKENS = 256, 240
 # It runs in the checkout, and so imports that one's code.
 SERVE = """
 import sys
 from splitfill import LocalCluster, Settings
-settings = Settings(sys.argv[1], port=0, grpc_port=0, device="cpu", random_weights=True, kv_tokens=1 << 18)
+settings = Settings(sys.argv[1], port=0, grpc_port=0, device="cpu", random_weights=True, kv_tokens=1 << 16)
 with LocalCluster(settings) as cluster:
     print(cluster.http_url, cluster.grpc_address, flush=True)
     sys.stdin.read()
@@ -65,30 +63,28 @@ def write_model(folder: str) -> None:
     tokenizer.save(str(Path(folder, "tokenizer.json")))
 
 
-async def over_grpc(server: Server, channel: grpc.aio.Channel) -> AsyncIterator[int]:
-    """Yields a count of messages. Neither client parses them, so that the cores are the server's."""
+async def over_grpc(server: Server, channel: grpc.aio.Channel) -> int:
+    """The number of messages. Neither client parses them, so that the cores are the server's."""
     request = pb.GenerateRequest(
         prompts=[pb.Prompt(tokens=pb.TokenIds(ids=new_prompt(16)))],
-        sampling=pb.Sampling(max_tokens=MAX_TOKENS, temperature=1, ignore_eos=True),
+        sampling=pb.Sampling(max_tokens=TOKENS, temperature=1, ignore_eos=True),
         output_scores=pb.ScoreOptions(top_k=1),
         return_text=True,
     )
-    async for _ in channel.unary_stream("/splitfill.v1.Inference/Generate")(request.SerializeToString()):
-        yield 1
+    replies = channel.unary_stream("/splitfill.v1.Inference/Generate")(request.SerializeToString())
+    return len([None async for _ in replies])
 
 
-async def over_http(server: Server, channel: grpc.aio.Channel) -> AsyncIterator[int]:
-    fields = {"prompt": new_prompt(16), "max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 1, "stream": True}
+async def over_http(server: Server, channel: grpc.aio.Channel) -> int:
+    fields = {"prompt": new_prompt(16), "max_tokens": TOKENS, "ignore_eos": True, "logprobs": 1, "stream": True}
     url, body = httpx.URL(server.http_url), json.dumps(fields)
     reader, writer = await asyncio.open_connection(url.host, url.port)
-    try:
-        headers = f"Host: {url.host}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        writer.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
-        assert b" 200 " in (status := await reader.readline()), status
-        while data := await reader.read(1 << 16):
-            yield data.count(b"data: ")
-    finally:
-        writer.close()
+    headers = f"Host: {url.host}\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    writer.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+    reply = await reader.read()
+    writer.close()
+    assert b'"finish_reason":"length"' in reply, reply[-500:]
+    return reply.count(b"data: {")
 
 
 def cpu_seconds(server: Server) -> dict[str, float]:
@@ -102,40 +98,24 @@ def cpu_seconds(server: Server) -> dict[str, float]:
 
 
 async def measure(server: Server, stream) -> dict[str, float]:
-    """From when every stream runs, so that no request's admission counts."""
-    messages = [0] * STREAMS
-
-    async def read(number: int) -> None:
-        async for count in stream(server, channel):
-            messages[number] += count
-
-    async def status() -> dict:
-        await asyncio.sleep(0.25)
-        for reader in filter(asyncio.Task.done, readers):
-            raise RuntimeError("A stream ended early.") from reader.exception()
-        return (await http.get("/status")).json()
-
+    """From when the router has all the requests until their last token."""
     async with (
         grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
         httpx.AsyncClient(base_url=server.http_url, timeout=60, trust_env=False) as http,
     ):
-        readers = [asyncio.create_task(read(number)) for number in range(STREAMS)]
-        while min(messages) < 3:
-            await status()
-        first, before, first_messages = (await status())["output_tokens"], cpu_seconds(server), sum(messages)
-        while (tokens := (await status())["output_tokens"] - first) < STREAMS * MEASURED_TOKENS:
-            pass
-        used = {name: seconds - before[name] for name, seconds in cpu_seconds(server).items()}
-        tokens_a_message = tokens / (sum(messages) - first_messages)
-        for reader in readers:
-            reader.cancel()
-        await asyncio.gather(*readers, return_exceptions=True)
-        readers.clear()
-        while any(worker["running"] for worker in (await status())["workers"]):
-            pass
+        readers = asyncio.gather(*(stream(server, channel) for _ in range(STREAMS)))
+        server.decode.suspend()  # so that all begin together: a router that streams accepts calls slowly
+        try:
+            while not readers.done() and (await http.get("/status")).json()["requests"] < STREAMS:
+                await asyncio.sleep(0.1)
+            before = cpu_seconds(server)
+        finally:
+            server.decode.resume()
+        messages, tokens = sum(await readers), STREAMS * TOKENS
+    used = {name: seconds - before[name] for name, seconds in cpu_seconds(server).items()}
     used["all"] = sum(used.values())
     figures = {f"{name}: µs a token": 1e6 * seconds / tokens for name, seconds in used.items()}
-    return figures | {"tokens a message": tokens_a_message}
+    return figures | {"tokens a message": tokens / messages}
 
 
 async def main(servers: dict[str, Server], turns: int) -> None:

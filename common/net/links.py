@@ -34,10 +34,10 @@ _CHANNEL_OPTIONS = [
 LINK_ERRORS = (grpc.RpcError, grpc.aio.BaseError, ConnectionError, TimeoutError, asyncio.InvalidStateError)
 
 
-def connect(address: str) -> grpc.aio.Channel:
+def connect(address: str, more_options: Sequence[tuple[str, int]] = ()) -> grpc.aio.Channel:
     guard = security.cluster_guard()
-    options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", security.CLUSTER_NAME)]
-    return open_async_channel(address, guard.key, guard.channel_tls, options if guard.channel_tls else _CHANNEL_OPTIONS)
+    named = [("grpc.ssl_target_name_override", security.CLUSTER_NAME)] if guard.channel_tls else []
+    return open_async_channel(address, guard.key, guard.channel_tls, [*_CHANNEL_OPTIONS, *more_options, *named])
 
 
 def new_server(

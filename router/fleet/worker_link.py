@@ -20,6 +20,9 @@ from splitfill._internal.cluster_pb2_grpc import WorkerStub
 _RETRY_S = 0.1
 # The sender pauses this long for each command that it has just sent, so a flood of small jobs travels in batches.
 _PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
+# Reports that a busy router has yet to read wait at the worker, which joins them. In gRPC's own buffers, which grow
+# to megabytes, each step would stay a message, and cost every client a message too.
+_NARROW_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 16 << 10)]
 _Item = OutgoingJob | Cancel | Control | Entry | Abort
 
 logger = logging.getLogger(__name__)
@@ -72,7 +75,7 @@ class Link:
 async def keep_attached(peer: Peer, dispatcher: Dispatcher) -> None:
     while True:
         try:
-            async with connect(peer.address) as channel:
+            async with connect(peer.address, _NARROW_WINDOW) as channel:
                 stream = WorkerStub(channel).Attach(wait_for_ready=True)
                 link = Link(peer, dispatcher, Outbox())
                 await until_one_ends(_send(stream, link), _listen(stream, link))
