@@ -23,6 +23,7 @@ from transformers import AutoTokenizer
 from benchmarks.ceiling import ceiling_tokens_per_s
 from benchmarks.report import BFLOAT16, CEILING, DEFAULT, PLAIN, Results, print_report
 from benchmarks.targets import CTranslate2, Draws, LlamaCppServer, OpenAiServer, Prompt, Target, UnsupportedError
+from benchmarks.texts import PROSE, REPEATING
 from benchmarks.workloads import WORKLOADS, Inputs, NewPrompt
 from splitfill import LocalCluster, Settings
 from splitfill.errors import StartupError
@@ -80,7 +81,7 @@ class Run:
     def warm_up(self) -> None:
         """Some compile code at the first request of a kind."""
         for target, _ in self.entrants.values():
-            prompts = [self._chat("Say one, two, three, one, two, three, and go on like that.")] * 2
+            prompts = [self._chat(REPEATING["quote"]), self._chat(PROSE[0])]
             for draws in (Draws(8), Draws(8, temperature=0.7, top_k=20, top_p=0.95)):
                 target.generate(prompts, draws)
             with contextlib.suppress(UnsupportedError):
