@@ -25,6 +25,8 @@ class Coverage(NamedTuple):
     missing: str = ""
     # Halves of quantised matrices.
     unpaired: Sequence[str] = ()
+    # Whether it has tensors for the layer for multi-token prediction, which the other fields do not count.
+    drafts: bool = False
 
 
 class Live(Protocol):

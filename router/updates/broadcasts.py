@@ -59,12 +59,18 @@ class Broadcasts:
     async def receive(self, group: str, bucket: list[Item], version: str) -> str:
         """A bad bucket is received too, or the trainer would wait for ever. Returns what came of it."""
         async with self._turn:
-            if self._applied and self._applied[0] == version and self._applied[1].isdisjoint(n for n, *_ in bucket):
-                # The model was whole without it, so it has a tied head or tensors that are not used.
+            applied = self._applied
+            late = applied and applied[0] == version and applied[1].isdisjoint(n for n, *_ in bucket)
+            if late and not self._gathered:
+                # The model was whole without it, so it has a tied head, unused tensors or the layer for drafts.
                 await self._take(group, bucket, (spare := _Gathered(version, "")).writer)
-                await self._survey(bucket, spare)
-                return "The model already has these tensors."
-            gathered, self._applied = self._gathered, None
+                if not await self._survey(bucket, spare):
+                    return "The model already has these tensors."
+                self._gathered = spare
+                return "Holding the layer for multi-token prediction. It is applied at /end_weight_update."
+            if applied and not late:
+                self._gathered = self._applied = None
+            gathered = self._gathered
             if not gathered or gathered.version != version or gathered.first == bucket[0].name:
                 gathered = self._gathered = _Gathered(version, bucket[0].name)
             before = len(gathered.writer.items)
@@ -104,10 +110,12 @@ class Broadcasts:
         self._gathered = None
         return await self._apply(await asyncio.to_thread(gathered.writer.finish), gathered.version)
 
-    async def _survey(self, items: list[Item], gathered: _Gathered) -> None:
+    async def _survey(self, items: list[Item], gathered: _Gathered) -> bool:
+        """Whether any is for the layer for multi-token prediction."""
         verdict = await chores.ask(self._fleet, pb.Chore(kind=pb.Chore.SURVEY, tensors=_headers(items)), everyone=False)
         gathered.filled.update(verdict.filled)
         gathered.total, gathered.unpaired = verdict.total, [each for each in items if each.name in verdict.unpaired]
+        return verdict.drafts
 
     async def _take(self, group: str, bucket: list[Item], writer: BundleWriter) -> None:
         """From whichever worker is in the group, since another router may have chosen it."""

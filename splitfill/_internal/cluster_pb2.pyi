@@ -734,12 +734,14 @@ class Verdict(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
     UNPAIRED_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     """The update is at fault, or else the worker."""
     failure: _builtins.str
     total: _builtins.int
     missing: _builtins.str
+    drafts: _builtins.bool
     number: _builtins.int
     @_builtins.property
     def filled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -756,11 +758,12 @@ class Verdict(_message.Message):
         total: _builtins.int = ...,
         missing: _builtins.str = ...,
         unpaired: _abc.Iterable[_builtins.str] | None = ...,
+        drafts: _builtins.bool = ...,
         number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "filled", b"filled", "missing", b"missing", "number", b"number", "refusal", b"refusal", "total", b"total", "unpaired", b"unpaired"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "failure", b"failure", "filled", b"filled", "missing", b"missing", "number", b"number", "refusal", b"refusal", "total", b"total", "unpaired", b"unpaired"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

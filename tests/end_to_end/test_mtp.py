@@ -3,19 +3,20 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from common.engine.pool import KvPool
 from decode_worker.batch import Batch
 from decode_worker.plan import guessing
 from splitfill import Sampling, ScoreOptions
 from tests.end_to_end.test_speculation import SAMPLINGS, drafts, generate
-from tests.support import oracle
+from tests.support import oracle, trainer
 from tests.support.adapters import write_adapter
 from tests.support.bits import generation_bits
 from tests.support.checkpoints import write_checkpoint
-from tests.support.clusters import in_process, wait_until
+from tests.support.clusters import Services, in_process, wait_until
 from tests.support.engines import poison
-from tests.support.mtp import mtp_logits
+from tests.support.mtp import mtp_logits, write_with_mtp
 
 GREEDY = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -102,3 +103,24 @@ def test_adapters_and_updates_that_lack_the_layer(with_mtp, tiny, tmp_path):
             results.append((version, generation_bits(generation)))
             wait_until(lambda: (drafts(cluster)[0] > 0) == (speculate == "mtp"))  # noqa: B023
     assert results[0] == results[1]
+
+
+def test_a_broadcast_may_send_the_layer_after_the_model_is_whole(with_mtp, guesses, tmp_path):
+    newer = write_with_mtp(tmp_path / "newer", "deepseek-v3", seed=1)
+    for name, in_layer in ("model", False), ("layer", True):
+        (tmp_path / name).mkdir()
+        part = {
+            key: each
+            for key, each in load_file(f"{newer}/model.safetensors").items()
+            if key.startswith("model.layers.2.") == in_layer
+        }
+        save_file(part, tmp_path / name / "model.safetensors")
+    with in_process(with_mtp("deepseek-v3"), allow_updates=True) as cluster, trainer.trainer_process() as process:
+        with Services() as services:
+            assert process.submit(trainer.join, cluster.http_url, services.port(), "g").result()[0] == 200
+        for name in ("model", "layer"):
+            replies = process.submit(trainer.broadcast, cluster.http_url, "g", tmp_path / name, "v1").result()
+            assert {status for status, _ in replies} == {200} and cluster.status()["weight_version"] == "v1"
+        cluster.http.post("/end_weight_update").raise_for_status()
+        cluster.model = newer
+        check_guesses(cluster, guesses, oracle.random_prompt(20, 0))

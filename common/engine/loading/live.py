@@ -33,7 +33,8 @@ class LiveEngine:
         ]
         _, formats = self._match({name: tensor for name, tensor in tensors.items() if name not in unpaired})
         filled = [name for name in formats if not self._model.only_drafts(name)]
-        return Coverage(filled, len(self._model.scoring_sources), unpaired=unpaired)
+        drafts = any(map(self._model.only_drafts, [*formats, *unpaired]))
+        return Coverage(filled, len(self._model.scoring_sources), unpaired=unpaired, drafts=drafts)
 
     def check(self, bundle: Bundle) -> Coverage:
         model, tensors = self._model, _tensors(bundle.path, bundle.index().items)
