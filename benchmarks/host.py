@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -108,14 +109,15 @@ async def measure(server: Server, stream) -> dict[str, float]:
         try:
             while not readers.done() and (await http.get("/status")).json()["requests"] < STREAMS:
                 await asyncio.sleep(0.1)
-            before = cpu_seconds(server)
+            before, start_s = cpu_seconds(server), time.perf_counter()
         finally:
             server.decode.resume()
         messages, tokens = sum(await readers), STREAMS * TOKENS
+        step_ms = 1e3 * (time.perf_counter() - start_s) / TOKENS
     used = {name: seconds - before[name] for name, seconds in cpu_seconds(server).items()}
     used["all"] = sum(used.values())
     figures = {f"{name}: µs a token": 1e6 * seconds / tokens for name, seconds in used.items()}
-    return figures | {"tokens a message": tokens / messages}
+    return figures | {"tokens a message": tokens / messages, "clients get a step every: ms": step_ms}
 
 
 async def main(servers: dict[str, Server], turns: int) -> None:

@@ -177,7 +177,7 @@ def read_leases(table: pb.Fragments) -> list[Lease]:
 def read_fragments(table: pb.Fragments) -> list[Fragment]:
     columns, version, counts = _read_columns(table.columns), table.version, table.counts[:]
     addresses = table.choices[:], table.starts[:], table.strides[:], counts
-    if len(set(map(len, (table.requests, table.attempts, *addresses)))) > 1:
+    if len({len(table.requests), len(table.attempts), *map(len, addresses)}) > 1:
         raise ProtocolError("The fields of some fragments' addresses differ in length.")
     if 0 in addresses[2]:
         raise ProtocolError("Positions have a stride of 0.")

@@ -63,8 +63,7 @@ class Request:
                 self.on_change(self)
         elif self._prompt_is_due() and self.prompt.release():
             self.weight_version = version
-            for each in self.outputs if self.prompt.complete else ():
-                self._release(each)
+            self._release_outputs()
             self.on_change(self)
 
     def resume(self, choices: Iterable[int]) -> list[Job]:
@@ -89,6 +88,11 @@ class Request:
 
     def _has_output(self, choice: int) -> bool:
         return self.outputs[choice].released > self.job.prompt_length
+
+    def _release_outputs(self) -> None:
+        if self.prompt.complete:
+            for choice in self.outputs:
+                self._release(choice)
 
     def _release(self, choice: int) -> bool:
         output = self.outputs[choice]

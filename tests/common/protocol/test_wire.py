@@ -1,6 +1,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -100,3 +101,12 @@ def test_frames_stay_small_even_when_one_token_is_larger():
         (position,) = frame.positions
         rebuilt[position // 2, frame.layers] = frame.data.view(np.int32).reshape(len(frame.layers), -1)
     np.testing.assert_array_equal(rebuilt, words)
+
+
+@pytest.mark.parametrize("field", ["requests", "attempts", "choices", "starts", "strides", "counts"])
+def test_a_table_with_a_short_field_is_refused(field):
+    fragment = Fragment(JOB.lease, 0, range(10, 11), Columns(), np.zeros(1, Columns().dtype))
+    (table,) = wire.write_fragments([fragment, fragment])
+    getattr(table, field).pop()
+    with pytest.raises(ProtocolError, match="differ in length"):
+        wire.read_fragments(table)
