@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from operator import mul
 
 from common.cache.prefix_cache import Match
 from common.cache.state import WHOLE
@@ -98,7 +96,8 @@ class Batch:
     @property
     def speculates(self) -> bool:
         """Whether a step has drafts, or the next one should. Drafts follow the last token, so such steps run alone."""
-        return self._drafts_in_flight or bool(self._drafts(self._ready() if self._may_draft else []))
+        speculation = self._speculation if self._may_draft else None
+        return self._drafts_in_flight or bool(speculation and speculation.choose(self._ready()))
 
     @property
     def wants_guesses(self) -> bool:
@@ -244,22 +243,9 @@ class Batch:
     def _may_draft(self) -> bool:
         return bool(self._speculation and self._speculation.suits(self.choices))
 
-    def _drafts(self, ready: Sequence[_Choice]) -> dict[_Choice, list[int]]:
-        if not (speculation := self._speculation) or not ready:
-            return {}
-        chances = [speculation.ngram_chances(each.job, each.lookup, each.tokens, each.length) for each in ready]
-        guessed = {}
-        for at, each in enumerate(ready):  # a guess runs unless the n-gram promises more tokens
-            if each.length in each.guesses and each.length + 1 < each.job.longest:
-                chance = speculation.guess_chance(each.job)
-                if chance >= sum(accumulate(chances[at], mul)):
-                    chances[at], guessed[each] = [chance], [each.guesses[each.length]]
-        counts = zip(ready, speculation.counts(chances), strict=True)
-        return {each: guessed.get(each) or each.lookup.draft(each.tokens, count) for each, count in counts if count}
-
     def _draft(self, ready: Sequence[_Choice]) -> None:
         """Nothing is retracted to make room for drafts."""
-        drafts = self._drafts(ready)
+        drafts = self._speculation.choose(ready) if self._speculation else {}
         if drafts and self.pages.can_extend([(each.tables, each.length + len(drafts.get(each, ()))) for each in ready]):
             self._drafts_in_flight = True
             for choice, tokens in drafts.items():

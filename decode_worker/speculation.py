@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from operator import mul
+from typing import Protocol, TypeVar
 
 from common.protocol.jobs import Job
 from common.protocol.records import Tokens
@@ -14,6 +15,19 @@ MOST_ROWS = 128
 # How many of the latest guesses an estimate rests on.
 _MEMORY = 256
 _GUESS_PRIOR = 0.8
+
+
+class Drafting(Protocol):
+    """A choice, with its sources of drafts."""
+
+    job: Job
+    tokens: Tokens
+    length: int
+    lookup: Lookup
+    guesses: dict[int, int]
+
+
+Choice = TypeVar("Choice", bound=Drafting)
 
 
 class Acceptance:
@@ -45,6 +59,18 @@ class Speculation:
         """Whether drafts could pay in a batch of this size, even if all of them held."""
         best = (self._step_rows + choices) / choices * MOST_ROWS / (self._step_rows + MOST_ROWS) if choices else 0
         return choices <= MOST_ROWS // 2 and best > self._least_gain
+
+    def choose(self, ready: Sequence[Choice]) -> dict[Choice, list[int]]:
+        """The drafts that are worth their rows."""
+        chances = [self.ngram_chances(each.job, each.lookup, each.tokens, each.length) for each in ready]
+        guessed = {}
+        for at, each in enumerate(ready):  # a guess runs unless the n-gram promises more tokens
+            if each.length in each.guesses and each.length + 1 < each.job.longest:
+                chance = self.guess_chance(each.job)
+                if chance >= sum(accumulate(chances[at], mul)):
+                    chances[at], guessed[each] = [chance], [each.guesses[each.length]]
+        counts = zip(ready, self.counts(chances), strict=True)
+        return {each: guessed.get(each) or each.lookup.draft(each.tokens, count) for each, count in counts if count}
 
     def ngram_chances(self, job: Job, lookup: Lookup, log: Tokens, length: int) -> list[float]:
         """For each draft that the choice could have next, the chance that it holds if all before it have."""

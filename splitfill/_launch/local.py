@@ -142,6 +142,8 @@ class LocalCluster:
         settings = self.settings
         if settings.decode_ranks > 1 and not settings.decode:  # on Ray, `scale` can add such workers later
             raise StartupError("--decode-ranks is the size of a decode worker, but --decode is 0. Drop one of them.")
+        if settings.speculate in ("ngram", "mtp") and not settings.decode:
+            raise StartupError("--speculate is for decode workers, but --decode is 0. Drop one of them.")
         router, *workers = (
             f"127.0.0.1:{self._claim('127.0.0.1', 0, '')}" for _ in range(1 + settings.prefill + settings.decode)
         )

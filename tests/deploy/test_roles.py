@@ -82,6 +82,7 @@ def test_the_ranks_of_one_host_get_a_card_each(role):
         ("decode m --decode-ranks=2 --rank=1 --leader=a", "cannot send this rank its KV"),
         ("serve m --ray-cpus=2", "Add --ray"),
         ("serve m --port=0 --grpc-port=0 --decode=0 --decode-ranks=2", "--decode is 0"),
+        ("serve m --port=0 --grpc-port=0 --decode=0 --speculate=mtp", "--decode is 0"),
     ],
 )
 def test_flags_that_cannot_work(invoke, arguments, complaint):

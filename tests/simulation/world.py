@@ -59,7 +59,7 @@ class World:
             if self.faults_left and self.clients and self.random.random() < 0.03:
                 self.faults_left -= 1
                 self._fault()
-            elif self.changes_left and self.random.random() < 0.03:
+            elif self.changes_left and self.random.random() < (0.1 if self._is_decoding() else 0.015):
                 self.changes_left -= 1
                 self.trainer.act(self.random.choice(list(self.routers.values())))
             elif actions:
@@ -103,6 +103,9 @@ class World:
         copies = 2 if self.random.random() < self.disorder / 4 else 1
         self.counts["duplicates"] += copies - 1
         self.in_transit += [(sender, receiver, item)] * copies
+
+    def _is_decoding(self):
+        return any(output for worker in self.workers.values() if worker for _, output in worker.scheduler.jobs())
 
     def _actions(self):
         has_room = sum(not client.gone for client in self.clients) < self.most_clients
