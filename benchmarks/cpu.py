@@ -16,6 +16,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 import psutil
 from transformers import AutoTokenizer
@@ -80,10 +81,12 @@ class Run:
 
     def warm_up(self) -> None:
         """Some compile code at the first request of a kind."""
-        for target, _ in self.entrants.values():
-            prompts = [self._chat(REPEATING["quote"]), self._chat(PROSE[0])]
-            for draws in (Draws(8), Draws(8, temperature=0.7, top_k=20, top_p=0.95)):
-                target.generate(prompts, draws)
+        prompts = [self._chat(REPEATING["quote"]), self._chat(PROSE[0])]
+        for target, workloads in self.entrants.values():
+            target.generate(prompts, Draws(8))
+            if set(workloads) == {"repeat"}:  # top-k kills a vLLM 0.32 that speculates on the CPU
+                continue
+            target.generate(prompts, Draws(8, temperature=0.7, top_k=20, top_p=0.95))
             with contextlib.suppress(UnsupportedError):
                 target.score([prompt_source(self._seed)(16)], top_k=5)
 
@@ -96,6 +99,12 @@ class Run:
                 figures = WORKLOADS[workload](self.entrants[name].target, inputs)
             except UnsupportedError as error:
                 self.blanks[workload][name] = str(error)
+                continue
+            except (httpx.HTTPError, RuntimeError) as error:
+                if name in _OUR_SERVERS:
+                    raise
+                self.blanks[workload][name] = reason = f"It failed in turn {turn + 1}: {error!r}"
+                print(f"{workload}, {name}: {reason}", file=sys.stderr)
                 continue
             for figure, value in figures.items():
                 self.figures[f"{workload}: {figure}"][name].append(float(value))

@@ -24,7 +24,7 @@ def print_report(results: Results, blanks: dict[str, dict[str, str]]) -> None:
     _print_table(["Work", "Goal", "Median of the turns' ratios", "Range"], rows)
     for workload, reasons in blanks.items():
         for name, reason in reasons.items():
-            print(f"- {name} has no figure for {workload}: {reason}")
+            print(f"- {name} lacks a figure for {workload}: {reason}")
 
 
 def print_medians(results: Results) -> None:
