@@ -29,7 +29,7 @@ class Worker:
         temperature: float,
         top_k: int,
         top_p: float,
-        seed: int,
+        seed: int | None,
         ignore_eos: bool,
     ) -> list[dict[str, list[Any]]]:
         streams: list[dict[str, list[Any]]] = [{"ids": [], "times": []} for _ in prompts]
@@ -38,7 +38,8 @@ class Worker:
             streams[step.batch_id]["ids"].append(step.token_id)
             streams[step.batch_id]["times"].append(time.perf_counter())  # one clock for all processes
 
-        ctranslate2.set_random_seed(seed)
+        if seed is not None:
+            ctranslate2.set_random_seed(seed)
         sampling = {"sampling_temperature": temperature, "sampling_topk": top_k, "sampling_topp": top_p}
         self._generator.generate_batch(
             self._spell(prompts),

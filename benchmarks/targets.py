@@ -32,7 +32,7 @@ class Draws:
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
-    seed: int = 0
+    seed: int | None = None
     ignore_eos: bool = True
 
 
@@ -85,8 +85,10 @@ class OpenAiServer:
         streams = [Stream() for _ in prompts]
 
         def follow(number: int) -> None:
-            stream, body = streams[number], asdict(draws) | {"prompt": prompts[number], "seed": draws.seed + number}
-            for ids in self._new_tokens(body | {"stream": True}):
+            stream, body = streams[number], asdict(draws) | {"prompt": prompts[number], "stream": True}
+            if (seed := body.pop("seed")) is not None:
+                body["seed"] = seed + number
+            for ids in self._new_tokens(body):
                 stream.times += [time.perf_counter()] * len(ids)
                 stream.ids += ids
                 if ids and stop.is_set():

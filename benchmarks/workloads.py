@@ -117,8 +117,10 @@ def interference(target: Target, inputs: Inputs) -> Figures:
             target.score([prompt], top_k=1)
         return start, time.perf_counter()
 
+    # A seed kills vLLM 0.32 on the CPU when it cuts a prompt into chunks.
+    draws = replace(inputs.sampled(0), max_tokens=1000, seed=None)
     alone, stop = read_prompt(), threading.Event()
-    with target.streaming(inputs.prose(4), replace(inputs.sampled(0), max_tokens=1000), stop) as streams:
+    with target.streaming(inputs.prose(4), draws, stop) as streams:
         try:
             while min(len(stream.ids) for stream in streams) < inputs.length(32) and not stop.wait(0.05):
                 pass
