@@ -96,7 +96,9 @@ class Run:
             new_prompt = prompt_source(self._seed, 1 + list(WORKLOADS).index(workload), turn)
             inputs, start = Inputs(new_prompt, self._chat, turn, self._scale), time.perf_counter()
             try:
-                figures = WORKLOADS[workload](self.entrants[name].target, inputs)
+                target = self.entrants[name].target
+                target.generate([[1, 2]], Draws(2))  # the system may have dropped an idle server's mapped weights
+                figures = WORKLOADS[workload](target, inputs)
             except UnsupportedError as error:
                 self.blanks[workload][name] = str(error)
                 continue
@@ -110,6 +112,8 @@ class Run:
                 self.figures[f"{workload}: {figure}"][name].append(float(value))
             rounded = {figure: round(float(value), 2) for figure, value in figures.items()}
             print(f"{turn + 1}. {workload}, {name}, in {time.perf_counter() - start:.1f} s: {rounded}", file=sys.stderr)
+            if name.startswith("vLLM"):
+                time.sleep(1)  # its processes poll for this long after their last work
         if workload == "score":
             self.figures["score: tokens/s"][CEILING].append(ceiling_tokens_per_s(self._model, 512))
 
