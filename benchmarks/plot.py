@@ -33,7 +33,7 @@ if __name__ == "__main__":
         axes.barh(list(turns), [statistics.median(values) for values in turns.values()], color=colours)
         for target, values in turns.items():
             axes.plot(values, [target] * len(values), "k.", markersize=3)
-        axes.set_title(f"{name} ({better} is better)", fontsize=10)
+        axes.set_title(f"{name}\n({better} is better)", fontsize=10)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(sys.argv[2], dpi=100)
