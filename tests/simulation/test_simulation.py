@@ -31,5 +31,9 @@ def test_an_outbox_that_wakes_nobody_shows_as_a_stuck_cluster(monkeypatch):
             simulate(seed)
 
 
+def test_a_lost_delivery_meets_its_deadline_while_the_cluster_is_busy():
+    assert simulate(4360)["finished"]
+
+
 def test_a_seed_replays():
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]

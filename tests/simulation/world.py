@@ -16,7 +16,7 @@ from tests.simulation.streams import Stream
 from tests.simulation.trainer import Trainer
 from tests.simulation.workers import DecodeWorker, PrefillGroup, ProcessDiedError, traits
 
-MOST_ACTIONS = 200_000
+MOST_ACTIONS, BUSY_ACTIONS_A_SECOND = 200_000, 2000
 FAULTS = ["abort"] * 3 + ["retract"] * 4 + ["kill"] * 2 + ["outage", "cut", "lose", "jam", "flush", "flush", "router"]
 
 
@@ -54,7 +54,9 @@ class World:
         self.overflowed = set()  # requests
 
     def run(self):
-        for _ in range(MOST_ACTIONS):
+        for count in range(1, MOST_ACTIONS):
+            if count % BUSY_ACTIONS_A_SECOND == 0 and any(each._due_s for each in self.routers.values()):
+                self._tick()  # requests may be retracted again and again, for the pages of one whose delivery is lost
             actions = self._actions()
             if self.faults_left and self.clients and self.random.random() < 0.03:
                 self.faults_left -= 1
@@ -70,15 +72,18 @@ class World:
                 self._check_placement()
                 self.away.clear()
             elif any(dispatcher.open_requests for dispatcher in self.routers.values()):
-                self.now_s += 1  # only a deadline can move things on
-                assert self.now_s < 1000, "the cluster is stuck"
-                for dispatcher in self.routers.values():
-                    dispatcher.tick(self.now_s)
+                self._tick()  # only a deadline can move things on
             else:
                 return self._check()
             for dispatcher in self.routers.values():
                 dispatcher.place()
         raise AssertionError("the cluster is busy, but does not finish")
+
+    def _tick(self):
+        self.now_s += 1
+        assert self.now_s < 1000, "the cluster is stuck"
+        for dispatcher in self.routers.values():
+            dispatcher.tick(self.now_s)
 
     def new_outbox(self, on_relief=lambda: None):
         return Outbox(on_relief, self.congestion_bytes, self.batch_bytes)
