@@ -26,7 +26,7 @@ import tokenizers
 from benchmarks.workloads import added_memory
 from router.api.http.json_pieces import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from router.api.http.tokenizing import MAX_TOKENIZED
-from router.requests import validation as most
+from router.requests import limits as most
 from splitfill import LocalCluster, Settings
 from splitfill.v1 import inference_pb2 as pb
 

@@ -27,7 +27,7 @@ from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet
 from router.requests.calls import Calls
 from router.requests.defaults import read_defaults
-from router.requests.validation import ServedModel
+from router.requests.model import ServedModel
 from router.text.chat_template import ChatTemplate
 from router.text.vocabulary import Vocabulary
 from router.updates.cluster import Updates

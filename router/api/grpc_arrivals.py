@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from router.budget import Budget, Claim
+from router.requests.limits import MAX_BODY_BYTES
 from router.requests.sizes import CALL_BYTES
-from router.requests.validation import MAX_BODY_BYTES
 from splitfill.errors import DeadlineExceededError, InvalidRequestError, OverloadedError
 from splitfill.settings import Settings
 

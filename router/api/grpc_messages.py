@@ -9,8 +9,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from router import work
+from router.requests.limits import MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, within
+from router.requests.model import ServedModel
 from router.requests.query import Element, Item, Lazy, Query, item_of, prompt_of
-from router.requests.validation import MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, ServedModel, within
 from splitfill._messages import SCORE_MODES
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions

@@ -24,9 +24,9 @@ from router.budget import Claim
 from router.fleet import commands
 from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
+from router.requests.limits import MAX_BODY_BYTES
 from router.requests.reading import Span
 from router.requests.sizes import GROWTH
-from router.requests.validation import MAX_BODY_BYTES
 from router.updates.cluster import Updates
 from splitfill._messages import FINISH_REASONS
 from splitfill.errors import DeadlineExceededError, SplitfillError

@@ -18,10 +18,12 @@ from router.budget import Budget, Claim
 from router.fleet.dispatch import Dispatcher
 from router.fleet.request import Request
 from router.requests import sizes
+from router.requests.limits import MAX_MASK_IDS
+from router.requests.model import ServedModel
 from router.requests.query import Query
 from router.requests.reading import Reader, Span
 from router.requests.statistics import Statistics
-from router.requests.validation import MAX_MASK_IDS, Prepared, ServedModel, prepare
+from router.requests.validation import Prepared, prepare
 from splitfill.errors import (
     DeadlineExceededError,
     InvalidRequestError,

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from common.checkpoint import Checkpoint
-from router.requests.validation import SAMPLING_RANGES
+from router.requests.sampling import SAMPLING_RANGES
 from splitfill.errors import StartupError
 
 # What transformers' generate() obeys and a server does not, with the values at which they do nothing.

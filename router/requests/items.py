@@ -10,20 +10,11 @@ from common.protocol.jobs import PROMPT, Job, Lease, Scoring
 from common.protocol.records import Columns, Records, Tokens
 from router import work
 from router.requests.calls import Call
+from router.requests.limits import JOB_BYTES, MAX_NAMED_IDS, MAX_PROMPTS, MAX_TOKENS, check_salt, within
+from router.requests.model import ServedModel
+from router.requests.prompts import checked_ids, prompt_tokens, too_long
 from router.requests.query import Item, Lazy, item_of, prompt_of
-from router.requests.validation import (
-    JOB_BYTES,
-    MAX_NAMED_IDS,
-    MAX_PROMPTS,
-    MAX_TOKENS,
-    Prepared,
-    ServedModel,
-    check_salt,
-    checked_ids,
-    prompt_tokens,
-    too_long,
-    within,
-)
+from router.requests.validation import Prepared
 from splitfill.errors import InvalidRequestError
 from splitfill.options import TokenIds
 from splitfill.results import Usage

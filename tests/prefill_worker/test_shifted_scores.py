@@ -22,7 +22,7 @@ from router.fleet.dispatch import Dispatcher
 from router.fleet.placement import Fleet, Peer
 from router.fleet.request import Request
 from router.requests.items import prepare_items
-from router.requests.validation import ServedModel
+from router.requests.model import ServedModel
 from splitfill.v1 import inference_pb2 as pb
 
 VOCABULARY = 64

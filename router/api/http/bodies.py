@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationErro
 
 from router import work
 from router.api.http.json_pieces import load
-from router.requests.validation import MAX_PROMPTS
+from router.requests.limits import MAX_PROMPTS
 from splitfill.errors import InvalidRequestError
 
 _MODEL_BYTES = 2048

@@ -13,8 +13,9 @@ from router.api.http.json_pieces import load
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
+from router.requests.model import ServedModel
+from router.requests.prompts import prompt_tokens, too_long
 from router.requests.query import Prompt
-from router.requests.validation import ServedModel, prompt_tokens, too_long
 from splitfill.errors import InvalidRequestError
 
 _MESSAGE_BYTES = 256

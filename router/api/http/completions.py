@@ -13,8 +13,8 @@ from router.api.http.bodies import Ids, Int64, Many
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
+from router.requests.model import ServedModel
 from router.requests.reading import Span
-from router.requests.validation import ServedModel
 
 
 class CompletionRequest(CallFields, SamplingFields):

@@ -9,8 +9,8 @@ from router.api.http.bodies import Schema
 from router.api.http.encoding import encode, encode_events, in_slices
 from router.api.http.results import SPAN_BYTES, Results, gather
 from router.requests.calls import Call, Calls, Jobs, Part
+from router.requests.model import ServedModel
 from router.requests.query import Query
-from router.requests.validation import ServedModel
 
 
 class Dialect(ABC, Generic[Schema]):

@@ -15,7 +15,7 @@ import numpy as np
 import orjson
 
 from router import work
-from router.requests.validation import MAX_TOKENS, within
+from router.requests.limits import MAX_TOKENS, within
 from splitfill.errors import InvalidRequestError
 
 PIECE_BYTES = 1 << 16

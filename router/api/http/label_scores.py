@@ -14,16 +14,10 @@ from router.api.http.logprobs import finite
 from router.api.http.results import Results
 from router.requests.calls import Calls, Jobs
 from router.requests.items import prepare_items
+from router.requests.limits import MAX_NAMED_IDS, MAX_PROMPTS, check_salt, within
+from router.requests.model import ServedModel
+from router.requests.prompts import checked_ids, too_long
 from router.requests.query import Item, Lazy, Prompt
-from router.requests.validation import (
-    MAX_NAMED_IDS,
-    MAX_PROMPTS,
-    ServedModel,
-    check_salt,
-    checked_ids,
-    too_long,
-    within,
-)
 from splitfill.errors import InvalidRequestError
 from splitfill.v1 import inference_pb2 as pb
 

@@ -13,8 +13,11 @@ from router.api.http.encoding import Array
 from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
+from router.requests.limits import MAX_PROMPTS, within
+from router.requests.model import ServedModel
+from router.requests.prompts import distinct_ids
 from router.requests.query import Prompt, Query
-from router.requests.validation import MAX_PROMPTS, PENALTIES, ServedModel, distinct_ids, within
+from router.requests.sampling import PENALTIES
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions, TokenIds
 from splitfill.settings import LogprobsMode

@@ -19,9 +19,11 @@ from router.api.http.encoding import Array, Text, in_base64
 from router.api.http.logprobs import finite
 from router.api.http.results import Results, Spans, gather
 from router.requests.calls import Part
+from router.requests.limits import MAX_PROMPTS, within
+from router.requests.model import ServedModel
 from router.requests.query import Prompt, Query
 from router.requests.reading import Span
-from router.requests.validation import MAX_PROMPTS, ServedModel, truncates, within
+from router.requests.sampling import truncates
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions, TokenIds
 

@@ -15,8 +15,10 @@ from router.api.http.encoding import Array, Text, in_base64
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
+from router.requests.limits import MAX_NAMED_IDS, within
+from router.requests.model import ServedModel
 from router.requests.query import Lazy
-from router.requests.validation import MAX_NAMED_IDS, ServedModel, truncates, within
+from router.requests.sampling import truncates
 from splitfill.errors import InvalidRequestError
 from splitfill.options import ScoreOptions
 

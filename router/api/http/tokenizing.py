@@ -4,7 +4,9 @@ from router import work
 from router.api.http.bodies import Body, Ids
 from router.api.http.chat import Conversation
 from router.api.http.encoding import Array, Text
-from router.requests.validation import ServedModel, checked_ids, within
+from router.requests.limits import within
+from router.requests.model import ServedModel
+from router.requests.prompts import checked_ids
 from router.text.vocabulary import Vocabulary
 from splitfill.errors import InvalidRequestError
 

@@ -8,8 +8,9 @@ import pytest
 from router import work
 from router.api.http.sglang import Sglang, SglangRequest
 from router.budget import Budget, default_bytes
+from router.requests.model import ServedModel
 from router.requests.query import Prompt, Query
-from router.requests.validation import ServedModel, prepare
+from router.requests.validation import prepare
 from splitfill import OverloadedError, Sampling, ScoreOptions
 from tests.support.clusters import run_async
 

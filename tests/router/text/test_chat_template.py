@@ -9,7 +9,7 @@ import transformers
 from common.checkpoint.files import Files
 from common.checkpoint.tokenizer import read_tokenizer
 from router.api.http.chat import Conversation
-from router.requests.validation import ServedModel
+from router.requests.model import ServedModel
 from router.text.chat_template import ChatTemplate
 from splitfill import InvalidRequestError, StartupError
 from tests.support.checkpoints import SMOLLM, edited
