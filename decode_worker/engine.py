@@ -12,6 +12,7 @@ from common.engine.loading.loader import load_model
 from common.engine.models.base import Model
 from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.pool import KvPool
+from common.engine.sampling.constraints import Constraints
 from common.protocol.messages import Identity
 from decode_worker.reservation import ModelTraits
 from decode_worker.sizing import pool_size
@@ -45,6 +46,7 @@ def open_decode(assignment: Assignment) -> DecodeParts:
     check_weights_fit(assignment, "decode", checkpoint, backend)
     model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks), "decode")
     _check_same_bits(assignment, model)
+    constraints = Constraints.of(checkpoint)
     canvas, page_slots, longest = checkpoint.block_tokens, backend.limits.page_slots, checkpoint.max_model_len
     layout, (tokens, states) = model.layout(canvas), pool_size(assignment, backend, model, checkpoint)
     # A canvas reaches past the end of the longest sequence that the worker says it can hold.
@@ -58,7 +60,7 @@ def open_decode(assignment: Assignment) -> DecodeParts:
         strategy = DiffusionDecoding(engine, Denoiser(engine, model, checkpoint.denoising))
     else:
         engine = Engine(backend, model, pool, graph_tokens=longest)
-        strategy = PlainDecoding(engine)
+        strategy = PlainDecoding(engine, constraints)
     identity = engine.identity(checkpoint, settings, -(-tokens[WHOLE] // page_slots), page_slots)
     traits = ModelTraits(layout, model.prefill_tokens, canvas)
     return DecodeParts(engine, strategy, identity, traits, pages, _speculation(settings, engine, traits))

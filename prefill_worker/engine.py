@@ -12,6 +12,7 @@ from common.engine.engine import Engine
 from common.engine.footprint import check_weights_fit
 from common.engine.loading.loader import load_model
 from common.engine.pool import KvPool
+from common.engine.sampling.constraints import Constraints
 from common.engine.transfer.staging import StagingBuffer
 from common.protocol.messages import Identity
 from prefill_worker.prompt import StepLimits
@@ -26,6 +27,7 @@ class PrefillParts(NamedTuple):
     identity: Identity
     limits: StepLimits
     staging: StagingBuffer | None
+    constraints: Constraints
 
 
 def open_prefill(assignment: Assignment) -> PrefillParts:
@@ -35,6 +37,7 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     checkpoint = Checkpoint(settings)
     check_weights_fit(assignment, "prefill", checkpoint, backend)
     model = load_model(checkpoint, backend, settings, Shard(assignment.rank, ranks), "prefill")
+    constraints = Constraints.of(checkpoint)
     layout, longest = model.layout(checkpoint.block_tokens), checkpoint.max_model_len
     limits, staging = step_limits(settings, backend.limits, longest), _open_staging(settings, backend, layout)
     (pages, states), page_slots = pool_size(assignment, backend, model, checkpoint), backend.limits.page_slots
@@ -44,7 +47,7 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     pool = KvPool(layout, counts, page_slots, backend.device.torch, ranks)
     engine = Engine(backend, model, pool, longest if replays else 0, fused_head=not settings.same_bits)
     identity = engine.identity(checkpoint, settings, pages, page_slots * ranks)._replace(state_pages=states)
-    return PrefillParts(engine, identity, limits, staging)
+    return PrefillParts(engine, identity, limits, staging, constraints)
 
 
 def _open_staging(settings: Settings, backend: Backend, layout: StateLayout) -> StagingBuffer | None:

@@ -33,8 +33,10 @@ class PrefillRank(Rank[Plan]):
         self._shipper = Shipper(lambda: self.on_status())
 
     def start(self, peers: Collectives | None) -> None:
-        metered = MeteredCollectives(peers, self._meter) if peers else None
-        self._runner = PrefillRunner(self._parts.engine, self._caching, metered, self._parts.staging, self._meter)
+        parts, metered = self._parts, MeteredCollectives(peers, self._meter) if peers else None
+        self._runner = PrefillRunner(
+            parts.engine, self._caching, metered, parts.staging, self._meter, parts.constraints
+        )
 
     def launch(self, plan: Plan) -> asyncio.Future[Results]:
         def launch() -> Callable[[], Shipments]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from common.cache.pages import Shard
 from common.engine.batch import SequenceRows, flatten
 from common.engine.engine import Engine
+from common.engine.sampling.constraints import Constraints
 from common.engine.sampling.readout import Readout
 from common.engine.transfer.staging import StagingBuffer
 from common.group.collectives import Collectives
@@ -48,7 +49,9 @@ class PrefillRunner:
         peers: Collectives | None = None,
         staging: StagingBuffer | None = None,
         meter: Meter | None = None,
+        constraints: Constraints | None = None,
     ) -> None:
+        self._constraints = constraints or Constraints(engine.head.vocab_size)
         self._engine, self._peers, self._meter = engine, peers, meter or Meter(engine)
         self._shard = peers.shard if peers else Shard()
         self._exporter = KvExporter(engine, self._shard, staging)
@@ -83,6 +86,7 @@ class PrefillRunner:
         shipped = [chunk for chunk in plan.chunks if chunk.job.ships_kv]
         kv = [] if engine.model.mtp else self._export(shipped)
         with self._meter.timing("head_s"):
+            readouts = list(self._constrained(readouts))
             head = engine.head.launch(hidden, tokens, readouts)
         if engine.model.mtp:  # its last row takes the token that the head draws
             self._store_for_drafts(plan.chunks, hidden, [each for each in readouts if each.draws], head.drawn)
@@ -97,6 +101,16 @@ class PrefillRunner:
             return results + [(job, frame) for job, frames in kv for frame in frames()]
 
         return collect
+
+    def _constrained(self, readouts: list[Readout]) -> Iterator[Readout]:
+        """A job's choices share its log, and so their first mask."""
+        first: dict[Job, Readout] = {}
+        for each in readouts:
+            if each.draws and (job := each.job).sampling.constrained:
+                if job not in first:
+                    [first[job]] = self._constraints.follow(job).restrict([each], int(job.tokens[-1]))
+                each = each._replace(allowed=first[job].allowed, fault=first[job].fault)
+            yield each
 
     def _export(self, chunks: list[Chunk]) -> list[tuple[Job, Callable[[], Iterator[KvFrame]]]]:
         with self._meter.timing("shipping_s"):

@@ -29,6 +29,7 @@ from router.requests.calls import Calls
 from router.requests.defaults import read_defaults
 from router.requests.model import ServedModel
 from router.text.chat_template import ChatTemplate
+from router.text.rerank_template import RerankTemplate
 from router.text.vocabulary import Vocabulary
 from router.updates.cluster import Updates
 from splitfill._addresses import join_address
@@ -63,6 +64,8 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
     updates = Updates(dispatcher, settings.name, checkpoint.config) if settings.allow_updates else None
 
     async with AsyncExitStack() as servers:
+        if calls.trials:
+            servers.callback(calls.trials.close)
         intake, public = new_server(), public_server(calls, updates, guard, settings)
         add_IntakeServicer_to_server(_intake(dispatcher), intake)
         add_BundlesServicer_to_server(updates.bundles if updates else Bundles(), intake)
@@ -85,12 +88,14 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
 
 def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
     tokenizer = read_tokenizer(checkpoint.files)
-    vocabulary = template = eos = None
+    vocabulary = template = eos = reranking = None
     if tokenizer is not None:
         vocabulary, eos = Vocabulary(tokenizer.backend_tokenizer, checkpoint.vocab_size), tokenizer.eos_token_id
         template = ChatTemplate.of(tokenizer, checkpoint.model_type, settings.chat_template)
-    elif settings.chat_template:
-        raise StartupError(f"--chat-template needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
+        reranking = RerankTemplate.of(settings.model, vocabulary, template, settings.rerank_template)
+    elif settings.chat_template or settings.rerank_template:
+        flag = "--chat-template" if settings.chat_template else "--rerank-template"
+        raise StartupError(f"{flag} needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
     defaults, denoises = read_defaults(checkpoint, eos), checkpoint.denoising is not None
     if denoises and (settings.logprobs_mode != "raw_logprobs" or settings.return_sampling_mask):
         raise StartupError(
@@ -109,6 +114,7 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
         logprobs_mode=settings.logprobs_mode,
         temper_prompt_logprobs=settings.temper_prompt_logprobs,
         return_sampling_mask=settings.return_sampling_mask,
+        rerank_template=reranking,
     )
 
 

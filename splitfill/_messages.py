@@ -1,5 +1,6 @@
 """Options into public messages, and public messages into results."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from splitfill.results import (
     FinishReason,
     Generation,
     LabelScores,
+    RankedDocument,
     Scores,
     Usage,
     VersionSpan,
@@ -50,6 +52,12 @@ def generate_request(
 ) -> pb.GenerateRequest:
     _expect(Sampling, sampling)
     settings: dict[str, Any] = vars(sampling) | ({"stop": [sampling.stop]} if isinstance(sampling.stop, str) else {})
+    if not isinstance(sampling.json_schema, str | None):
+        with _well_typed("json_schema", "Give a schema as a dictionary or as JSON text."):
+            settings["json_schema"] = json.dumps(sampling.json_schema)
+    settings |= {name: _texts(name, settings[name]) for name in ("choice", "bad_words")}
+    with _well_typed("allowed_token_ids"):
+        settings["allowed_token_ids"] = _plain(sampling.allowed_token_ids)
     return _message(
         pb.GenerateRequest,
         prompts=[prompt_message(prompt, add_special_tokens) for prompt in batch(prompts)],
@@ -92,6 +100,20 @@ def items_request(
         cache_salt=cache_salt,
         model=model,
     )
+
+
+def rerank_request(query: str, documents: Iterable[str], **arguments: Any) -> pb.RerankRequest:
+    return _message(pb.RerankRequest, query=query, documents=_texts("documents", documents), **arguments)
+
+
+def ranked_documents(reply: pb.RerankReply) -> list[RankedDocument]:
+    return [RankedDocument(each.index, each.relevance_score) for each in reply.results]
+
+
+def _texts(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, _NOT_LISTS) or not isinstance(texts, Iterable):
+        raise InvalidRequestError(f"{name} is a list of strings, not one {type(texts).__name__}.")
+    return list(texts)
 
 
 def batch(prompts: Iterable[Prompt]) -> list[Prompt]:

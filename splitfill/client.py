@@ -13,7 +13,7 @@ from splitfill._channels import client_tls, open_async_channel, open_channel
 from splitfill._tensors import NamedTensors, WeightPieces
 from splitfill.errors import InvalidRequestError, SplitfillError, UnavailableError
 from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
-from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, Scores
+from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, RankedDocument, Scores
 from splitfill.v1 import inference_pb2 as pb
 from splitfill.v1.inference_pb2_grpc import InferenceStub, TrainingStub
 
@@ -37,6 +37,16 @@ class GenerateArguments(PromptArguments, total=False):
     output_scores: ScoreOptions | None
     skip_special_tokens: bool  # default: True
     return_text: bool  # default: True
+
+
+class RerankArguments(TypedDict, total=False):
+    top_n: int | None  # default: all
+    method: Literal["yes_no", "query_likelihood"]  # default: yes_no
+    instruction: str | None  # default: the template's
+    max_tokens_per_doc: int | None  # default: as many as fit
+    max_tokens_per_query: int | None  # default: half of the context
+    cache_salt: str
+    model: str | None
 
 
 class Client:
@@ -104,6 +114,14 @@ class Client:
         """Scores the labels, one list for all or one for each item, as the token after the context and the item."""
         request = _messages.items_request(context, items, label_ids, **arguments)
         return _messages.label_scores(self._all(self._stub.ScoreItems, request))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **arguments: Unpack[RerankArguments]
+    ) -> list[RankedDocument]:
+        """Best first. The query is computed once."""
+        request = _messages.rerank_request(query, documents, **arguments)
+        with _translated(self._address):
+            return _messages.ranked_documents(self._stub.Rerank(request, timeout=self._timeout))
 
     def flush_cache(self) -> None:
         with _translated(self._address):
@@ -224,6 +242,13 @@ class AsyncClient:
     ) -> list[LabelScores]:
         request = _messages.items_request(context, items, label_ids, **arguments)
         return _messages.label_scores(await self._all(self._stub.ScoreItems, request))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], **arguments: Unpack[RerankArguments]
+    ) -> list[RankedDocument]:
+        request = _messages.rerank_request(query, documents, **arguments)
+        with _translated(self._address):
+            return _messages.ranked_documents(await self._stub.Rerank(request, timeout=self._timeout))
 
     async def flush_cache(self) -> None:
         with _translated(self._address):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,3 +46,10 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
     stop: str | Sequence[str] = ()
     include_stop_text: bool = False
+    # At most one of these four.
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] = ()
+    grammar: str | None = None
+    allowed_token_ids: TokenIds = ()
+    bad_words: Sequence[str] = ()

@@ -123,6 +123,14 @@ class LabelScores:
 
 
 @dataclass(frozen=True)
+class RankedDocument:
+    # In the list that was sent.
+    index: int
+    # From 0 to 1.
+    relevance_score: float
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     max_model_len: int

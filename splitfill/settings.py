@@ -107,6 +107,7 @@ class Settings:
     speculate: Literal["auto", "off", "ngram", "mtp"] = _flag(
         "auto", "Where decode gets drafts: a request's own context, or the model's MTP layer. No result changes."
     )
+    rerank_template: str | None = _flag(None, "TOML file with the prompt for reranking, or qwen3-reranker.")
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -194,8 +195,8 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins chat_template allow_updates logprobs_mode temper_prompt_logprobs "
-    "return_sampling_mask",
+    "idle_timeout allowed_origins chat_template rerank_template allow_updates logprobs_mode "
+    "temper_prompt_logprobs return_sampling_mask",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",
     ("prefill", "decode"): "kv_tokens device dtype indexer_dtype random_weights overlap kv_transport health_port "

@@ -21,6 +21,9 @@ _SMALL_ENTRIES = 32
 _EMPTY: dict[str, Any] = {
     "sampling.logit_bias": {},
     "sampling.stop_ids": frozenset(),
+    "sampling.grammar": "",
+    "sampling.allowed_ids": frozenset(),
+    "sampling.bad_words": b"",
     "prompt_scoring.named_ids": np.empty((1, 0), np.int32),
     "output_scoring.named_ids": np.empty((1, 0), np.int32),
 }
@@ -99,10 +102,9 @@ class JobReader:
 
 def _large_tables(job: Job) -> dict[str, Any]:
     tables: dict[str, Any] = {}
-    if len(job.sampling.logit_bias) > _SMALL_ENTRIES:
-        tables["sampling.logit_bias"] = job.sampling.logit_bias
-    if len(job.sampling.stop_ids) > _SMALL_ENTRIES:
-        tables["sampling.stop_ids"] = job.sampling.stop_ids
+    for name in ("logit_bias", "stop_ids", "grammar", "allowed_ids", "bad_words"):
+        if len(table := getattr(job.sampling, name)) > _SMALL_ENTRIES:
+            tables[f"sampling.{name}"] = table
     if job.prompt_scoring.shared_named_ids > _SMALL_ENTRIES:
         tables["prompt_scoring.named_ids"] = job.prompt_scoring.named_ids
     if job.output_scoring.shared_named_ids > _SMALL_ENTRIES:

@@ -55,6 +55,16 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # Whether the repetition penalty, like the other two, counts the output alone.
     spares_prompt: bool = False
+    # In llguidance's Lark. The output matches it, and only then may a stop token follow.
+    grammar: str = ""
+    # Empty for all.
+    allowed_ids: frozenset[int] = frozenset()
+    # Runs of tokens that the output never has: int32, with -1 after each.
+    bad_words: bytes = b""
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.allowed_ids or self.bad_words)
 
     def finish_reason(self, output_count: int, last_token: int) -> Literal["stop", "length"] | None:
         """A pure function of the log, so every holder of the log agrees on where it ends."""
@@ -106,9 +116,11 @@ class Job:
     def size_bytes(self) -> int:
         """The most that it takes on the wire, with all its tables, shared or not."""
         arrays = self.tokens.nbytes + self.prompt_scoring.named_ids.nbytes + self.output_scoring.named_ids.nbytes
-        ids = len(self.choices) + len(self.sampling.stop_ids) + len(self.sampling.logit_bias)
+        sampling = self.sampling
+        ids = len(self.choices) + len(sampling.stop_ids) + len(sampling.logit_bias) + len(sampling.allowed_ids)
+        arrays += len(sampling.bad_words) + len(sampling.grammar) * (1 if sampling.grammar.isascii() else 4)
         text = len(self.lease.request) + len(self.destination) + len(self.kv_intake) + len(self.namespace.encode())
-        return 256 + arrays + 5 * ids + 8 * len(self.sampling.logit_bias) + text
+        return 256 + arrays + 5 * ids + 8 * len(sampling.logit_bias) + text
 
     @property
     def longest(self) -> int:

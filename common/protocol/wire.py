@@ -29,7 +29,7 @@ from common.protocol.records import Columns
 from splitfill._internal import cluster_pb2 as pb
 
 # Part of every fingerprint. Raise it with any change that an older service would misread.
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 _RANK_WORK = tuple(pb.RankWork.DESCRIPTOR.fields_by_name)
 _WIDEST_RECORD = 1 << 16
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
@@ -94,7 +94,7 @@ def _write_sampling(sampling: Sampling) -> pb.Sampling:
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
     values = {name: getattr(message, name) for name in _SAMPLING_FIELDS}
-    values["stop_ids"] = frozenset(values["stop_ids"])
+    values |= {name: frozenset(values[name]) for name in ("stop_ids", "allowed_ids")}
     if ids := message.bias_ids:
         if len(ids) != len(message.bias_values):
             raise ProtocolError(f"A logit bias has {len(ids)} ids and {len(message.bias_values)} values.")

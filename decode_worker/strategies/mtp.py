@@ -32,8 +32,8 @@ def launch_guesses(
             mtp.store(hidden, tokens, step.positions, *step.stored(-1))
         return list
     further = [
-        draw._replace(positions=range(draw.positions.stop, draw.positions.stop + 1), scoring=_TOKEN_ALONE)
-        for draw in draws
+        Readout(job, choice, rows, range(at.stop, at.stop + 1), log, _TOKEN_ALONE)
+        for job, choice, rows, at, log, *_ in draws
     ]
     head = engine.head.launch(mtp(hidden, tokens, step), tokens, further)
     # A row that is not finite has no guess, and is no fault.

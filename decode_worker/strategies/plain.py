@@ -10,6 +10,7 @@ from common.cache.pages import StatePages
 from common.cache.state import RECURRENT
 from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
+from common.engine.sampling.constraints import Constraint, Constraints
 from common.engine.sampling.readout import Readout
 from common.group.collectives import Collectives
 from common.group.rank import Results
@@ -19,8 +20,9 @@ from decode_worker.strategies.mtp import launch_guesses
 
 
 class PlainDecoding:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, constraints: Constraints | None = None) -> None:
+        self._engine, self._constraints = engine, constraints or Constraints(engine.head.vocab_size)
+        self._followed: dict[ChoiceId, Constraint] = {}
         # The last step's tokens, which the host may not have seen yet, and the row of each choice.
         self._drawn: list[Tensor] = []
         self._drawn_rows: dict[ChoiceId, int] = {}
@@ -45,7 +47,12 @@ class PlainDecoding:
                 rows = range(len(readouts), len(readouts) + 1)
                 readouts.append(Readout(job, choice, rows, range(at + 1, at + 2), log, job.output_scoring))
         exchange = engine.exchange(peers, batch_sizes, ((adapter, 1) for adapter in adapters))
+        constrained = [each for each in own if each.job.sampling.constrained]
+        # The copy goes before the model, so that a card computes this step while the host makes its masks.
+        read_tokens = engine.device.to_host(tokens) if constrained else None
         hidden = engine.forward(sequences, tokens, exchange=exchange)
+        if read_tokens:
+            self._constrain(constrained, readouts, read_tokens().tolist())
         head = engine.head.launch(hidden, tokens, readouts)
         self._drawn = head.drawn
         guessed: Callable[[], Results] = list
@@ -65,7 +72,15 @@ class PlainDecoding:
         return collect
 
     def forget(self, ended: Sequence[ChoiceId]) -> None:
-        """Nothing is kept beyond the next step."""
+        for each in ended:
+            self._followed.pop(each, None)
+
+    def _constrain(self, own: Sequence[Continuation], readouts: list[Readout], tokens: list[int]) -> None:
+        for job, choice, positions, *_ in own:
+            if (key := (job.lease, choice)) not in self._followed:
+                self._followed[key] = self._constraints.follow(job)
+            rows = slice(first := self._drawn_rows[key], first + len(positions))
+            readouts[rows] = self._followed[key].restrict(readouts[rows], tokens[first])
 
     def _input_tokens(self, own: Sequence[Continuation]) -> Tensor:
         known = np.array([each.tokens[at] for each in own for at in each.positions], np.int64)

@@ -9,9 +9,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from router import work
-from router.requests.limits import MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, within
+from router.requests.limits import MAX_BAD_WORDS, MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, within
 from router.requests.model import ServedModel
 from router.requests.query import Element, Item, Lazy, Query, item_of, prompt_of
+from router.text.grammars import MAX_GRAMMAR_CHARS
 from splitfill._messages import SCORE_MODES
 from splitfill.errors import InvalidRequestError
 from splitfill.options import Sampling, ScoreOptions
@@ -38,6 +39,9 @@ class Received:
         self._most = {
             "prompts": ("The number of prompts", MAX_PROMPTS),
             "items": ("The number of items", MAX_PROMPTS),
+            "documents": ("The number of documents", MAX_PROMPTS),
+            "choice": ("The number of choices", MAX_GRAMMAR_CHARS // 2),
+            "bad_words": ("The number of bad_words", MAX_BAD_WORDS),
             "stop": ("The number of stop strings", MAX_STOPS),
             "logit_bias": ("The number of ids in logit_bias", model.vocab_size),
             "named_ids": ("The number of named ids at a position", MAX_NAMED_IDS),

@@ -26,6 +26,7 @@ from router.requests.calls import Call, Calls, Deadline, Part, request_id
 from router.requests.items import item_scores, prepare_items
 from router.requests.limits import MAX_BODY_BYTES
 from router.requests.reading import Span
+from router.requests.rerank import Reranking
 from router.requests.sizes import GROWTH
 from router.updates.cluster import Updates
 from splitfill._messages import FINISH_REASONS
@@ -156,6 +157,11 @@ class _Inference:
             items = received.items()
             jobs = partial(prepare_items, received.message, calls.model, items=items)
             return await calls.start(jobs, size + 64 * len(items), claim, call_id, deadline), item_scores
+        if kind is pb.RerankRequest:
+            asked = received.message
+            reranking = Reranking(asked, [asked.query], asked.documents, calls.model)
+            call = await calls.start(reranking.jobs, size + reranking.repeated_bytes, claim, call_id, deadline)
+            return call, reranking.replies
         query = received.query()
         replies = partial(_replies, with_outputs=kind is pb.GenerateRequest, with_text=query.return_text)
         return await calls.start(calls.jobs([query]), size, claim, call_id, deadline), replies

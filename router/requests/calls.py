@@ -23,6 +23,7 @@ from router.requests.model import ServedModel
 from router.requests.query import Query
 from router.requests.reading import Reader, Span
 from router.requests.statistics import Statistics
+from router.requests.trials import Trials
 from router.requests.validation import Prepared, prepare
 from splitfill.errors import (
     DeadlineExceededError,
@@ -63,6 +64,7 @@ class Calls:
     def __init__(self, model: ServedModel, dispatcher: Dispatcher, budget: Budget, timeout_s: float) -> None:
         self.model, self.dispatcher, self.budget, self.timeout_s = model, dispatcher, budget, timeout_s
         self.draining = False
+        self.trials = Trials(model.vocabulary.token_bytes, model.vocabulary.special) if model.vocabulary else None
         self.open: set[Call] = set()
         self.statistics = Statistics()
         self._names = map(f"{uuid.uuid4().hex[:20]}{{:012x}}".format, itertools.count())
@@ -94,6 +96,9 @@ class Calls:
         prepared = await work.run(claim, input_bytes, partial(jobs, next(self._names), time.time()))
         for each in prepared:
             self.dispatcher.fleet.check_fit(each.job)
+        for grammar in {each.job.sampling.grammar for each in prepared}:
+            if grammar and self.trials:
+                await self.trials.check(grammar)
         await claim.reserve(size := sizes.results_bytes(prepared))
         claim.spend(size)
         if self.draining:

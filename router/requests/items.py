@@ -71,15 +71,20 @@ def _labels(ids: TokenIds, index: int, model: ServedModel) -> Tokens:
     return checked_ids(f"The label_ids of item {index}", ids, model)[None]
 
 
-async def item_scores(call: Call) -> AsyncIterator[pb.ItemScores]:
-    """Each item's scores, as soon as they are whole."""
+async def scored_prompts(call: Call) -> AsyncIterator[tuple[int, Records, Usage]]:
+    """Each prompt's index and scores, as soon as they are whole."""
     scored: dict[int, list[Records]] = defaultdict(list)
     async for batch in call.batches(_BATCH_BYTES):
         for index, content in batch:
             if isinstance(content, Usage):
-                yield _summary(index, np.concatenate(scored.pop(index)), content)
+                yield index, np.concatenate(scored.pop(index)), content
             elif content.choice == PROMPT and content.scored:
                 scored[index].append(content.records)
+
+
+async def item_scores(call: Call) -> AsyncIterator[pb.ItemScores]:
+    async for each in scored_prompts(call):
+        yield _summary(*each)
 
 
 def _summary(index: int, records: Records, usage: Usage) -> pb.ItemScores:

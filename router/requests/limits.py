@@ -19,6 +19,8 @@ MAX_SCORES = 1 << 25
 MAX_MASK_IDS = 1 << 26
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 128
 MAX_SALT_CHARS = 1024
 # In memory: a job, an id in a set or dictionary, and a short string in a list.
 JOB_BYTES, ENTRY_BYTES, STRING_BYTES = 1024, 128, 64

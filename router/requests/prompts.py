@@ -1,15 +1,20 @@
 """Prompts as token ids that the model can take."""
 
+from typing import Any
+
 import numpy as np
 
 from common.protocol.records import Tokens
 from router import work
-from router.requests.limits import ENTRY_BYTES
+from router.requests.limits import ENTRY_BYTES, within
 from router.requests.model import ServedModel
-from router.requests.query import Prompt
+from router.requests.query import Prompt, Query
 from router.text.windows import TooLongError
 from splitfill.errors import ContextLengthError, InvalidRequestError
 from splitfill.options import TokenIds
+
+# At the end where a text was cut, before it was tokenized.
+_DOUBTFUL_TOKENS = 32
 
 
 def checked_ids(name: str, values: TokenIds, model: ServedModel) -> Tokens:
@@ -72,3 +77,26 @@ def prompt_tokens(
         raise too_long(f"{name} has {len(ids)} tokens", model)
     work.spend(4 * len(ids))
     return checked_ids(name, ids, model), cuts
+
+
+def truncated(prompt: Prompt, query: Query, model: ServedModel) -> Prompt:
+    """As vLLM does it: a text keeps the tokens that the tokenizer adds, such as BOS."""
+    ids, keep, vocabulary = prompt.content, query.truncate or 0, model.vocabulary
+    if keep == -1:
+        keep = max(1, model.max_model_len - (1 if query.sampling.max_tokens is None else query.sampling.max_tokens))
+    within("truncate_prompt_tokens, unless it is -1,", keep, 1, model.max_model_len)
+
+    def end(whole: Any, count: int) -> Any:
+        return whole[max(0, len(whole) - count) :] if query.truncation_side == "left" else whole[:count]
+
+    if not isinstance(ids, str):
+        return Prompt(end(ids, keep))
+    if vocabulary is None:
+        return prompt
+    before, after = ([], []) if prompt.add_special_tokens is False else (vocabulary.before, vocabulary.after)
+    room, chars = max(0, keep - len(before) - len(after)), 8 * (keep + _DOUBTFUL_TOKENS)
+    while len(own := vocabulary.encode(end(ids, chars), False, with_cuts=False)[0]) < room + _DOUBTFUL_TOKENS:
+        if chars >= len(ids):
+            break
+        chars *= 4
+    return prompt if len(own) <= room else Prompt(end([*before, *end(own, room).tolist(), *after], keep))

@@ -30,6 +30,9 @@ class Query(NamedTuple):
     spares_prompt: bool = False
     # The name of a LoRA adapter, from `ServedModel.adapter`.
     adapter: str = ""
+    # A prompt keeps this many tokens, or with -1 as many as fit, and loses the others on that side.
+    truncate: int | None = None
+    truncation_side: str = "left"
 
 
 class Item(NamedTuple):

@@ -5,12 +5,15 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from common.protocol.jobs import Sampling
 from router import work
-from router.requests.limits import ENTRY_BYTES, MAX_STOP_CHARS, MAX_STOPS, within
+from router.requests.limits import ENTRY_BYTES, MAX_BAD_WORD_CHARS, MAX_BAD_WORDS, MAX_STOP_CHARS, MAX_STOPS, within
 from router.requests.model import ServedModel
 from router.requests.prompts import checked_ids, distinct_ids
 from router.requests.query import Query
+from router.text.grammars import grammar_of
 from splitfill import options
 from splitfill.errors import InvalidRequestError
 
@@ -109,4 +112,34 @@ def resolve_sampling(asked: options.Sampling, model: ServedModel) -> Sampling:
         presence_penalty=setting("presence_penalty"),
         frequency_penalty=setting("frequency_penalty"),
         logit_bias=logit_bias,
+        grammar=grammar_of(asked),
+        allowed_ids=frozenset(distinct_ids("allowed_token_ids", asked.allowed_token_ids, model)),
+        bad_words=_bad_words(asked.bad_words, model),
     )
+
+
+def check_constraints(sampling: Sampling, model: ServedModel) -> None:
+    if sampling.constrained and model.denoises:
+        raise InvalidRequestError(
+            f"{model.name} denoises whole blocks, so its output cannot follow a schema, a grammar, allowed_token_ids "
+            "or bad_words. Leave them out."
+        )
+    if sampling.grammar and model.vocabulary is None:
+        raise InvalidRequestError(f"{model.name} has no tokenizer.json, which a schema or grammar needs.")
+    if sampling.grammar and not sampling.stop_ids:
+        raise InvalidRequestError(
+            "Output under a grammar ends in a stop token. Drop ignore_eos, or give stop_token_ids."
+        )
+
+
+def _bad_words(words: Sequence[str], model: ServedModel) -> bytes:
+    within("The number of bad_words", len(words), 0, MAX_BAD_WORDS)
+    flat: list[int] = []
+    for word in map(str.lstrip, words):
+        within("The length of a bad word, without the spaces before it,", len(word), 1, MAX_BAD_WORD_CHARS)
+        if model.vocabulary is None:
+            raise InvalidRequestError(f"{model.name} has no tokenizer.json. Use logit_bias, not bad_words.")
+        for spelling in (word, f" {word}"):
+            if len(ids := model.vocabulary.encode(spelling, False, continues=True, with_cuts=False)[0]):
+                flat += [*checked_ids("A bad word", ids, model).tolist(), -1]
+    return np.array(flat, "<i4").tobytes()

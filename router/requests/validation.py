@@ -26,9 +26,16 @@ from router.requests.limits import (
     within,
 )
 from router.requests.model import ServedModel
-from router.requests.prompts import checked_ids, prompt_tokens
+from router.requests.prompts import checked_ids, prompt_tokens, truncated
 from router.requests.query import Prompt, Query
-from router.requests.sampling import COLDEST, check_denoising, resolve_sampling, stop_strings, truncates
+from router.requests.sampling import (
+    COLDEST,
+    check_constraints,
+    check_denoising,
+    resolve_sampling,
+    stop_strings,
+    truncates,
+)
 from router.text.output_text import OutputText
 from router.text.vocabulary import cut
 from splitfill.errors import ContextLengthError, InvalidRequestError
@@ -88,6 +95,7 @@ class _JobMaker:
         sampling = self._once(asked, partial(resolve_sampling, asked, model))
         if model.denoises and asked.max_tokens != 0:
             check_denoising(query, model)
+        check_constraints(sampling, model)
         if query.spares_prompt and sampling.repetition_penalty != 1:
             sampling = replace(sampling, spares_prompt=True)
         # Each query draws a seed of its own.
@@ -97,6 +105,8 @@ class _JobMaker:
         self, query: Query, sampling: Sampling, prompt: Prompt, name: str, lease: Lease
     ) -> tuple[Job, Tokens | None]:
         work.spend(JOB_BYTES)
+        if query.truncate is not None:
+            prompt = truncated(prompt, query, self._model)
         tokens, cuts = prompt_tokens(prompt, name, self._model, with_cuts=query.return_text)
         length, n = len(tokens), query.sampling.n
         self._tokens += length

@@ -3,8 +3,8 @@
 import codecs
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from common.checkpoint.spelling import decoders_of, described, spelling_of
 from common.protocol.records import Tokens
 from router import work
 from router.text.windows import WINDOW_CHARS, windows
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # What the tokenizer allocates for a byte of text, when each is a token.
 _TOKENIZER_BYTES = 512
 _DECODED_TOKENS = 4096
@@ -27,35 +27,25 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = self._continuing = tokenizer
-        steps = {name: _described(getattr(tokenizer, name)) for name in ("normalizer", "pre_tokenizer")}
+        steps = {name: described(getattr(tokenizer, name)) for name in ("normalizer", "pre_tokenizer")}
         if (changed := _without_prefix(steps)) != steps:
             self._continuing = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | changed))
             self._continuing.encode_special_tokens = tokenizer.encode_special_tokens
         # What the tokenizer puts before and after a text, such as BOS.
         sample = self._tokenizer.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
-        self._before, self._after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
-        outer = _described(tokenizer.decoder) or {}
-        decoders = {step.get("type"): step for step in outer.get("decoders", [outer])}
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(index for index, token in added.items() if token.special)
+        self.before, self.after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        decoders = decoders_of(tokenizer)
+        self.token_bytes, self.special = spelling_of(tokenizer, vocab_size)
+        # Templates mark turns with these. Not all are special: DeepSeek's roles and Qwen's <think> are not.
+        added = tokenizer.get_added_tokens_decoder().items()
+        control = {index for index, token in added if token.special or token.content.startswith(("<", "["))}
+        unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "")
+        self._control = np.array(sorted(control - {unknown}), np.int32)
         # SentencePiece puts a space before the first word, which is no part of the text.
         prepends = decoders.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme") != "never"
         self._strips_space = "Strip" in decoders or prepends
-        # A model may have more rows than its tokenizer has tokens. Those ids add no text.
-        self.token_bytes = [b""] * vocab_size
-        alphabet = _byte_level_alphabet()
-        for token, index in self._tokenizer.get_vocab().items():
-            if index >= vocab_size:
-                continue
-            if index in added and ("ByteLevel" in decoders or not decoders):
-                self.token_bytes[index] = token.encode()
-            elif "ByteLevel" in decoders:
-                self.token_bytes[index] = token.translate(alphabet).encode("latin-1", "replace")
-            elif "ByteFallback" in decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
-                self.token_bytes[index] = bytes.fromhex(byte[1])
-            else:
-                self.token_bytes[index] = token.replace("▁", " ").encode()
+        self._plain = cache(self._spell_out)
         self.longest_token = max(map(len, self.token_bytes))
         self.labels = _labels(self.token_bytes)
         self._texts = np.array([data.decode(errors="replace") for data in self.token_bytes], object)
@@ -91,13 +81,43 @@ class Vocabulary:
             whole = tokenize(text, add_special_tokens)
             keep(whole.ids, whole.offsets if with_cuts else [])
         else:
-            before, after = (self._before, self._after) if add_special_tokens else ([], [])
+            before, after = (self.before, self.after) if add_special_tokens else ([], [])
             keep(before, [(0, 0)] * len(before))
             for (start, _, encoding), own in windows(text, tokenize, most_tokens):
                 keep(encoding.ids[own], encoding.offsets[own] if with_cuts else [], start)
             keep(after, [(0, 0)] * len(after))
         work.borrow(sum(each.nbytes for each in (*ids, *offsets, *offsets)))
         return np.concatenate(ids), _cuts(np.concatenate(offsets), len(text)) if with_cuts else None
+
+    def encode_around(self, text: str, literal: Sequence[range], add_special_tokens: bool) -> tuple[Tokens, Tokens]:
+        """As `encode`. But where the `literal` parts of the text spell a control token, they get ordinary ones."""
+        ids, cuts = self.encode(text, add_special_tokens)
+        assert cuts is not None
+        plain: dict[int, list[int]] = {}
+        for at in np.flatnonzero(np.isin(ids, self._control)).tolist():
+            start, stop = cuts[at - 1] if at else 0, cuts[at]
+            if any(text[max(start, part.start) : min(stop, part.stop)].strip() for part in literal):
+                plain[at] = self._plain(int(ids[at]))
+        if not plain:
+            return ids, cuts
+        runs = [plain.get(at, [token]) for at, token in enumerate(ids.tolist())]
+        return np.fromiter(chain.from_iterable(runs), np.int32), cuts.repeat(list(map(len, runs)))
+
+    def head(self, text: str, most_tokens: int) -> str:
+        """The start of a text, of at most this many tokens. The rest of a long one is never tokenized."""
+        chars = 8 * (most_tokens + 32)
+        while len(text) > chars or len(text.encode()) >= most_tokens:
+            _, cuts = self.encode(text[:chars], False)
+            assert cuts is not None
+            if chars >= len(text) or len(cuts) > most_tokens + 32:  # the last few tokens of a piece are in doubt
+                return text if len(cuts) <= most_tokens else text[: cuts[most_tokens - 1] if most_tokens else 0]
+            chars *= 4
+        return text
+
+    def _spell_out(self, token: int) -> list[int]:
+        """A character at a time, so that no part of it is a control token either."""
+        pieces = (self.encode(each, False, continues=True)[0] for each in self._tokenizer.id_to_token(token) or "")
+        return [each for piece in pieces for each in piece.tolist() if each != token]
 
     def names(self, tokens: Sequence[int]) -> list[str]:
         """As tokenizer.json spells them."""
@@ -142,11 +162,6 @@ def _cuts(offsets: Tokens, length: int) -> Tokens:
     return cuts
 
 
-def _described(step: Any) -> Any:
-    """A step of the pipeline, as tokenizer.json has it."""
-    return None if step is None else json.loads(step.__getstate__())
-
-
 def _without_prefix(step: Any) -> Any:
     """A normalizer or pre-tokenizer of tokenizer.json, changed to put nothing before the text."""
     if isinstance(step, list):
@@ -160,12 +175,6 @@ def _without_prefix(step: Any) -> Any:
     if step.get("type") == "ByteLevel" and step.get("add_prefix_space"):
         return step | {"add_prefix_space": False}
     return {name: _without_prefix(value) for name, value in step.items()}
-
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the others, in order, from U+0100 on."""
-    unprintable = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    return {0x100 + index: byte for index, byte in enumerate(unprintable)}
 
 
 def _labels(token_bytes: list[bytes]) -> NDArray[np.object_]:

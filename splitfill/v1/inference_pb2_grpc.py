@@ -50,6 +50,11 @@ class InferenceStub:
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
                 response_deserializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/splitfill.v1.Inference/Rerank',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.RerankReply.FromString,
+                _registered_method=True)
         self.FlushCache = channel.unary_unary(
                 '/splitfill.v1.Inference/FlushCache',
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.FlushCacheRequest.SerializeToString,
@@ -85,6 +90,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Orders documents by their relevance to a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FlushCache(self, request, context):
         """Calls that start afterwards find nothing that was cached before.
         """
@@ -115,6 +127,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ScoreItems,
                     request_deserializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.FromString,
                     response_serializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.RerankReply.SerializeToString,
             ),
             'FlushCache': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushCache,
@@ -209,6 +226,33 @@ class Inference:
             '/splitfill.v1.Inference/ScoreItems',
             splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
             splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitfill.v1.Inference/Rerank',
+            splitfill_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.RerankReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class InferenceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]
     ScoreItems: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]
     """Many items after one context. The context is computed once."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]
+    """Orders documents by their relevance to a query."""
     FlushCache: _grpc.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]
     """Calls that start afterwards find nothing that was cached before."""
     Describe: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DescribeRequest, _inference_pb2.ModelInfo]
@@ -54,6 +56,8 @@ class InferenceAsyncStub(InferenceStub):
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]  # type: ignore[assignment]
     ScoreItems: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]  # type: ignore[assignment]
     """Many items after one context. The context is computed once."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]  # type: ignore[assignment]
+    """Orders documents by their relevance to a query."""
     FlushCache: _aio.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]  # type: ignore[assignment]
     """Calls that start afterwards find nothing that was cached before."""
     Describe: _aio.UnaryUnaryMultiCallable[_inference_pb2.DescribeRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
@@ -82,6 +86,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ItemScores], _abc.AsyncIterator[_inference_pb2.ItemScores]]:
         """Many items after one context. The context is computed once."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankReply, _abc.Awaitable[_inference_pb2.RerankReply]]:
+        """Orders documents by their relevance to a query."""
 
     @_abc_1.abstractmethod
     def FlushCache(

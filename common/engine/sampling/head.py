@@ -15,7 +15,7 @@ from common.engine.sampling.readout import Readout
 from common.engine.sampling.sampler import sample, sampling_bytes, survivors
 from common.engine.sampling.scores import own_score, score, scratch_bytes, temper
 from common.protocol.masks import from_bitmap, with_masks
-from common.protocol.messages import Event, Fragment, not_finite
+from common.protocol.messages import Event, Fragment, Outcome, not_finite
 from common.protocol.records import Columns, narrow
 
 _OWN_SCORE = Columns(logprob=True)
@@ -46,7 +46,9 @@ class HeadOutput:
             for readout in readouts:
                 rows = slice(row, row := row + len(readout.rows))
                 lease, wanted = readout.job.lease, readout.scoring.columns
-                if any_faulty and faulty[rows].any():
+                if readout.fault:
+                    yield readout, Event(lease, Outcome.FAILED, message=readout.fault)
+                elif any_faulty and faulty[rows].any():
                     yield readout, not_finite(lease, readout.positions[int(faulty[rows].argmax())])
                 else:
                     own = records[rows] if wanted == columns else narrow(records[rows], columns, wanted.without_mask)

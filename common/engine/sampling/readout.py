@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from common.protocol.jobs import PROMPT, Job, Scoring
 from common.protocol.records import Tokens
 
@@ -16,6 +19,9 @@ class Readout(NamedTuple):
     # The sequence so far. For a draw, the last token may still be on the device, and is taken from there.
     tokens: Tokens
     scoring: Scoring
+    # For a constrained draw: a bit for each id that it may take, lowest first. If there is none, `fault` says why.
+    allowed: NDArray[np.uint8] | None = None
+    fault: str = ""
 
     @property
     def draws(self) -> bool:

@@ -23,6 +23,7 @@ from common.protocol.records import Columns
 SMALL_TOP_K = 128
 # The temporaries of work on the whole vocabulary, in rows of logits.
 _COPIES = 8
+_ADDENDS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 
 
 def sample(
@@ -55,7 +56,7 @@ def sampling_bytes(draws: Sequence[Readout], vocab_size: int) -> int:
     settings = [draw.job.sampling for draw in draws]
     counts = list(map(_candidates, settings))
     selection = scratch_bytes(Columns(top_k=max(counts)), vocab_size)
-    edited = any(each.logit_bias or each.min_tokens or _has_penalty(each) for each in settings)
+    edited = any(each.logit_bias or each.min_tokens or each.constrained or _has_penalty(each) for each in settings)
     if edited or not all(counts) or any(map(_shows_distribution, draws)):
         return selection + _COPIES * 4 * vocab_size
     return selection
@@ -156,7 +157,7 @@ def _shares(backend: Backend, values: Sequence[float]) -> Tensor:
 
 
 def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> Tensor:
-    """Logit bias and min_tokens, then the penalties."""
+    """Logit bias and min_tokens, then the penalties, then the constraints."""
     # Prompts may share one bias, of tens of thousands of ids. So rows are grouped by the identity of theirs.
     biased: defaultdict[int, list[int]] = defaultdict(list)
     banned: list[tuple[int, int]] = []
@@ -169,7 +170,8 @@ def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout
             banned += [(row, token) for token in setting.stop_ids]
         if _has_penalty(setting) and (outputs or not setting.spares_prompt):
             penalised.append(row)
-    if biased or banned or penalised:
+    constrained = any(draw.allowed is not None for draw in draws)
+    if biased or banned or penalised or constrained:
         logits = logits.clone(memory_format=torch.contiguous_format)
     if biased:
         cells, values = [], []
@@ -184,7 +186,20 @@ def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout
         logits[row_index, id_index] -= math.inf
     if penalised:
         _penalise(backend, logits, penalised, draws, last_tokens)
+    if constrained:
+        _constrain(backend, logits, draws)
     return logits
+
+
+def _constrain(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> None:
+    """The masks travel as bits. Each byte of them looks up what to add to its eight logits."""
+    vocab_size = logits.shape[1]
+    allowed = np.full((len(draws), -(-vocab_size // 8)), 0xFF, np.uint8)
+    for row, draw in zip(allowed, draws, strict=True):
+        if draw.allowed is not None:
+            row[:] = draw.allowed[: len(row)]
+    index = backend.device.to_device(allowed).view(-1).int()
+    logits += backend.device.to_device(_ADDENDS).index_select(0, index).view(len(draws), -1)[:, :vocab_size]
 
 
 def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence[Readout], last_tokens: Tensor) -> None:

@@ -3,7 +3,7 @@
 import mmap
 import re
 from array import array
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
 
@@ -21,15 +21,15 @@ _IRRELEVANT = {
     *("session_id", "spaces_between_special_tokens", "stream_interval", "skip_reading_prefix_cache", "skip_clone"),
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "log_metrics", "no_logs", "include_reasoning"),
     *("prompt_cache_retention", "prompt_cache_options", "separate_reasoning", "stream_reasoning", "routing_key"),
-    *("conversation_id", "custom_labels", "external_trace_header", "received_time", "kv_hints"),
+    *("truncation_side", "conversation_id", "custom_labels", "external_trace_header", "received_time", "kv_hints"),
     # Of features that are refused.
-    *("truncation_side", "return_mm_kwargs", "mm_payload", "use_audio_in_video", "ebnf_full_assistant"),
+    *("return_mm_kwargs", "mm_payload", "use_audio_in_video", "ebnf_full_assistant"),
     *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64", "routed_experts_prompt_start"),
 }
 # these when they are false, zero or empty,
 _OFF = {
     *("suffix", "echo", "tools", "use_beam_search", "priority", "bad_words", "extra_args", "vllm_xargs"),
-    *("watermarking", "return_token_offsets", "return_prompt_text", "custom_params"),
+    *("watermarking", "return_token_offsets", "return_prompt_text", "custom_params", "disable_additional_properties"),
     *("routed_experts_start_len", "return_routed_experts", "return_hidden_states"),
     *("return_sampling_mask", "return_pooled_hidden_states", "return_entropy", "return_bytes", "image_data"),
     *("background", "require_reasoning", "include_obfuscation", "early_stopping", "functions", "documents"),
@@ -79,6 +79,11 @@ Biases = Annotated[dict[Int64, Each[float]], Field(fail_fast=True)]
 class Body(BaseModel):
     """A field's description completes the sentence "It must be ...", for errors as well as the OpenAPI page."""
 
+    @classmethod
+    def form_of(cls, content: dict[str, Any]) -> type["Body"]:
+        """The schema of this body, on a route where dialects differ."""
+        return cls
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls_or_unknown_fields(cls, content: Any) -> Any:
@@ -106,6 +111,7 @@ def parse(data: bytes | mmap.mmap, size: int, schema: type[Schema], query: dict[
     content = load(data, size)
     if not isinstance(content, dict):
         raise InvalidRequestError("The body must be a JSON object.")
+    schema = cast(type[Schema], schema.form_of(content))
     try:
         return schema.model_validate(content | query if query else content)
     except ValidationError as errors:

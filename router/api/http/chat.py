@@ -108,13 +108,14 @@ class Chat(OpenAiStyle[ChatRequest]):
             body.max_tokens = body.max_completion_tokens
         scores = body.prompt_scores(), body.output_scores(body.top_logprobs if body.logprobs else None)
 
-        if len(body.messages) > model.max_model_len:  # each takes a token at least
+        whole = body.truncate_prompt_tokens is None
+        if whole and len(body.messages) > model.max_model_len:  # each takes a token at least
             raise too_long(f"The conversation has {len(body.messages)} messages, of at least a token each", model)
 
         def look(start: str) -> None:
             prompt_tokens(Prompt(start, False), "The start of the conversation", model, may_be_empty=True)
 
-        self.translate([body.text(model, look)], *scores, add_special_tokens=body.add_special_tokens)
+        self.translate([body.text(model, look if whole else len)], *scores, add_special_tokens=body.add_special_tokens)
         as_ids = body.return_tokens_as_token_ids
         self._shapes = Logprobs(model.vocabulary, body.top_logprobs, body.logprob_token_ids, as_ids)
         self._begun: set[int] = set()

@@ -11,6 +11,7 @@ from router.api.http.bodies import Body, Ids, Many
 from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import finite
+from router.api.http.rerank import PairScoreRequest, PairScores, has_pairs
 from router.api.http.results import Results
 from router.requests.calls import Calls, Jobs
 from router.requests.items import prepare_items
@@ -33,6 +34,15 @@ class LabelScoreRequest(Body):
     cache_salt: str = ""
     rid: str | None = None
     model: str | None = None
+
+    @classmethod
+    def form_of(cls, content: dict[str, Any]) -> type[Body]:
+        return PairScoreRequest if has_pairs(content) else cls
+
+
+def either_form(body: LabelScoreRequest | PairScoreRequest, model: ServedModel) -> Dialect[Any]:
+    """vLLM has a route of the same name."""
+    return PairScores(body, model) if isinstance(body, PairScoreRequest) else LabelScores(body, model)
 
 
 class LabelScores(Dialect[LabelScoreRequest]):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -12,6 +12,7 @@ from router.api.http.dialect import Dialect
 from router.api.http.encoding import Array
 from router.api.http.logprobs import Logprobs
 from router.api.http.results import Results, Spans, gather
+from router.api.http.structured import ResponseFormat, StructuredOutputs, constraint
 from router.requests.calls import Part
 from router.requests.limits import MAX_PROMPTS, within
 from router.requests.model import ServedModel
@@ -47,6 +48,12 @@ class SamplingFields(Body):
     logprob_token_ids: Ids = Field(default=[])
     prompt_logprobs: Int64 | None = None
     prompt_logprob_start: Int64 | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    allowed_token_ids: Ids | None = None
+    bad_words: Many[str] = Field(default=[])
+    truncate_prompt_tokens: Int64 | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         if self.best_of not in (None, 1, self.n):
@@ -55,6 +62,12 @@ class SamplingFields(Body):
         alike |= {name: defaults.get(name, 0.0) for name in PENALTIES if alike[name] is None}
         if self.seed == -1:  # vLLM's word for none
             alike["seed"] = None
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InvalidRequestError(
+                "allowed_token_ids is empty, so nothing could be drawn. Leave it out to allow all."
+            )
+        alike["allowed_token_ids"] = self.allowed_token_ids or ()
+        alike |= constraint(self.response_format, self.structured_outputs)
         return replace(Sampling(**alike), stop=self.stop or (), include_stop_text=self.include_stop_str_in_output)
 
     def prompt_scores(self, *other_top_ks: int | None) -> ScoreOptions | None:
@@ -123,6 +136,8 @@ class OpenAiStyle(Dialect[Schema]):
             self.fields.skip_special_tokens,
             self.body.cache_salt,
             adapter=self.adapter,
+            truncate=self.fields.truncate_prompt_tokens,
+            truncation_side=self.fields.truncation_side,
         )
         self.queries = [query]
 

@@ -25,8 +25,9 @@ from router.api.http.completions import CompletionRequest, Completions
 from router.api.http.connections import timed_protocol
 from router.api.http.exchange import Exchange, Translate
 from router.api.http.gate import FLUSH_BY_GET, Gate
-from router.api.http.label_scores import LabelScoreRequest, LabelScores
+from router.api.http.label_scores import LabelScoreRequest, either_form
 from router.api.http.metrics import Metrics
+from router.api.http.rerank import PairScoreRequest, PairScores, Rerank, RerankRequest, RerankV2Request
 from router.api.http.sglang import Sglang, SglangRequest
 from router.api.http.token_api import TokenApi, TokenRequest
 from router.api.http.tokenizing import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
@@ -44,7 +45,11 @@ _ROUTES: list[tuple[str, str, type[Body], Translate]] = [
     ("/v1/chat/completions", "Answer messages (OpenAI, vLLM)", ChatRequest, Chat),
     ("/inference/v1/generate", "Token ids in and out (vLLM)", TokenRequest, TokenApi),
     ("/generate", "Score or continue prompts (SGLang)", SglangRequest, Sglang),
-    ("/v1/score", "Score labels after a query and each item (SGLang)", LabelScoreRequest, LabelScores),
+    ("/v1/score", "Score labels after a query and each item (SGLang), or as /score", LabelScoreRequest, either_form),
+    ("/score", "The relevance of pairs of texts (vLLM)", PairScoreRequest, PairScores),
+    ("/rerank", "Order documents by relevance (Jina, vLLM)", RerankRequest, Rerank),
+    ("/v1/rerank", "Order documents by relevance (Cohere, Jina, vLLM)", RerankRequest, Rerank),
+    ("/v2/rerank", "Order documents by relevance (Cohere)", RerankV2Request, Rerank),
     ("/tokenize", "Text or messages to token ids (vLLM)", TokenizeRequest, tokenize),
     ("/detokenize", "Token ids to text (vLLM)", DetokenizeRequest, detokenize),
 ]

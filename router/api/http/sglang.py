@@ -52,9 +52,13 @@ class SglangSamplingParams(Body):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     custom_params: SglangCustomParams | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = Field(default=None, alias="ebnf")
 
     def sampling(self) -> Sampling:
-        alike = {name: getattr(self, name) for name in Sampling.__annotations__}
+        alike = {name: getattr(self, name) for name in Sampling.__annotations__ if name in type(self).model_fields}
+        alike |= {name: None for name in ("json_schema", "regex", "grammar") if alike[name] == ""}
         if self.ignore_eos:  # to SGLang, every stop token is an EOS
             alike["stop_token_ids"] = ()
         return replace(Sampling(**alike), stop=self.stop or ())

@@ -121,7 +121,7 @@ def test_named_ids_for_each_prompt_position(cluster, start):
         ({"prompt_logprob_token_ids": [[1], [2]], "stream": True}, "cannot stream"),
         ({"prompt_logprobs": -1}, "prompt_logprobs"),
         ({"prompt_logprobs": 1, "prompt_logprob_start": 3}, "start"),
-        ({"allowed_token_ids": [1]}, "allowed_token_ids"),
+        ({"extra_args": {"x": 1}}, "extra_args"),
         ({"top_p": "most"}, "sampling_params.top_p"),
     ],
 )
