@@ -9,6 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT = 32
+# llguidance panics at a token of over 1,024 bytes, with its mark. A grammar does without such tokens.
+_LONGEST_TOKEN = 1023
 
 
 class _Tokens:
@@ -17,7 +19,8 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, token_bytes: Sequence[bytes], special: Collection[int]) -> None:
-        self.tokens, self.eos_token_id = [*token_bytes, b"<|end of grammar|>"], len(token_bytes)
+        usable = [data if len(data) <= _LONGEST_TOKEN else b"" for data in token_bytes]
+        self.tokens, self.eos_token_id = [*usable, b"<|end of grammar|>"], len(usable)
         self.special_token_ids = [*(token for token in special if token < len(token_bytes)), self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:

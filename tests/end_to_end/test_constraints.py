@@ -184,6 +184,8 @@ def test_a_dead_end_fails_its_request_alone_and_says_why(cluster, conflict):
 
 
 CHAIN = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(3000)} | {"d3000": {}}
+# Each pattern is checked against every other, which takes far longer than the limit.
+SLOW = {"type": "object", "patternProperties": {f"^a{at}b.*": {"type": "integer"} for at in range(3000)}}
 
 
 @pytest.mark.parametrize(
@@ -196,6 +198,7 @@ CHAIN = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} fo
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"description": "x" * 300_000}}, "the limit is 262144"),
         ({"json_schema": {"$defs": CHAIN, "$ref": "#/$defs/d0"}}, "nest too deeply"),
+        ({"json_schema": SLOW}, "to compile"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"grammar": "start: start"}, "no text matches"),
         ({"grammar": "start: missing"}, "missing"),

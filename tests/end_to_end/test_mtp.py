@@ -62,6 +62,16 @@ def test_guesses_are_those_of_transformers(with_mtp, guesses, family, flags):
         assert cached == (60 if flags.get("prefix_cache", True) else 0)
 
 
+def test_guesses_that_a_grammar_forbids_change_nothing(with_mtp):
+    sampling, results = Sampling(regex="[a-m]{20}( [n-z]{3}){4}", n=2, seed=1), []
+    for speculate in ("off", "mtp"):
+        with in_process(with_mtp("deepseek-v3"), speculate=speculate) as cluster:
+            generation = cluster.client.generate("the", sampling, output_scores=ScoreOptions(mode="sampled"))
+            results.append([(choice.text, choice.scores.logprobs.tolist()) for choice in generation.choices])
+            assert bool(cluster.workers("decode")[0]["drafted_tokens"]) == (speculate == "mtp")
+    assert results[0] == results[1]
+
+
 def test_rows_that_ran_without_guesses_have_their_kv(with_mtp, guesses, monkeypatch):
     with in_process(with_mtp("deepseek-v3"), speculate="mtp") as cluster:
         with monkeypatch.context() as patch:

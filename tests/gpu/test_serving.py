@@ -48,6 +48,14 @@ def test_scores_and_decoding_match_transformers(tiny, family, length):
     oracle.assert_generation_matches(generation, tiny(family))
 
 
+def test_a_grammar_follows_tokens_that_are_still_on_the_card(tiny):
+    prompt, sampling = oracle.random_prompt(3, 0), Sampling(choice=["qxz", "zqx"], n=2, seed=1)
+    with serving(tiny("llama"), "float32", overlap=True) as cluster:
+        generation = cluster.client.generate(prompt, sampling, prompt_scores=ScoreOptions(), output_scores=EVERYTHING)
+    assert all(choice.text in sampling.choice for choice in generation.choices)
+    oracle.assert_generation_matches(generation, tiny("llama"))
+
+
 @pytest.mark.parametrize(("family", "format"), [("llama", "fp8, 128"), ("gpt-oss", "mxfp4")])
 def test_a_quantised_checkpoint_matches_its_twin(twins, family, format):
     quantised, dequantised = twins(family, format)

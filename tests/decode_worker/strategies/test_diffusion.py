@@ -217,6 +217,12 @@ def test_an_option_without_a_meaning_is_refused_when_tokens_are_wanted(served, n
         ok(served.complete(prompt=PROMPT, max_tokens=0, echo=True, logprobs=1, **{name: value}))
 
 
+@pytest.mark.parametrize("constraint", [{"regex": "a"}, {"allowed_token_ids": [3]}, {"bad_words": ["a"]}])
+def test_a_constraint_is_refused(served, constraint):
+    with pytest.raises(InvalidRequestError, match="denoises whole blocks"):
+        served.client.generate(PROMPT, Sampling(max_tokens=2, **constraint))
+
+
 def test_options_that_do_nothing_are_taken_and_sampled_scores_are_not(served):
     neutral = {"temperature": 1, "top_p": 1, "top_k": -1, "presence_penalty": 0, "logit_bias": {}}
     assert (

@@ -50,6 +50,12 @@ def test_vllms_fields(cluster, fields, pattern):
         assert re.fullmatch(pattern, choice["text"])
 
 
+def test_each_kind_of_tokenizer_spells_the_text_that_the_grammar_asks_for(any_cluster):
+    texts = [" the  dog é", "🙂 <eos> fox\n"]
+    reply = any_cluster.complete(prompt="the", structured_outputs={"choice": texts}, n=16, seed=0, max_tokens=40)
+    assert {choice["text"] for choice in reply.json()["choices"]} == set(texts)
+
+
 def test_sglangs_fields_for_each_prompt(cluster):
     params = [{"json_schema": json.dumps(FLAGS)}, {"regex": "x{4}", "ebnf": ""}, {"ebnf": 'root ::= "q"'}]
     body = {"text": ["a", "b", "c"], "sampling_params": [each | {"max_new_tokens": 300} for each in params]}
