@@ -51,9 +51,9 @@ def test_vllms_fields(cluster, fields, pattern):
 
 
 def test_each_kind_of_tokenizer_spells_the_text_that_the_grammar_asks_for(any_cluster):
-    texts = [" the  dog é", "🙂 <eos> fox\n"]
-    reply = any_cluster.complete(prompt="the", structured_outputs={"choice": texts}, n=16, seed=0, max_tokens=40)
-    assert {choice["text"] for choice in reply.json()["choices"]} == set(texts)
+    for text in (" the  dog é", "🙂 <eos> fox\n"):
+        reply = any_cluster.complete(prompt="the", structured_outputs={"choice": [text]}, n=8, seed=0, max_tokens=40)
+        assert {choice["text"] for choice in reply.json()["choices"]} == {text}
 
 
 def test_sglangs_fields_for_each_prompt(cluster):
