@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
-from common.cache.pages import Shard
+import numpy as np
+
+from common.cache.pages import Shard, StatePages
 from common.cache.state import RECURRENT, WHOLE
 from common.checkpoint import Checkpoint
 from common.engine.backends.choice import open_backend
+from common.engine.batch import SequenceRows
 from common.engine.engine import Engine
 from common.engine.footprint import check_weights_fit
 from common.engine.loading.loader import load_model
@@ -13,7 +16,10 @@ from common.engine.models.base import Model
 from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.pool import KvPool
 from common.engine.sampling.constraints import Constraints
+from common.engine.sampling.rehearsal import rehearsal_jobs
+from common.group.collectives import Collectives
 from common.protocol.messages import Identity
+from decode_worker.plan import Continuation
 from decode_worker.reservation import ModelTraits
 from decode_worker.sizing import pool_size
 from decode_worker.speculation import Speculation
@@ -64,6 +70,20 @@ def open_decode(assignment: Assignment) -> DecodeParts:
     identity = engine.identity(checkpoint, settings, -(-tokens[WHOLE] // page_slots), page_slots)
     traits = ModelTraits(layout, model.prefill_tokens, canvas)
     return DecodeParts(engine, strategy, identity, traits, pages, _speculation(settings, engine, traits))
+
+
+def rehearse(parts: DecodeParts, peers: Collectives | None) -> None:
+    """Every position is on page 0, which no request has yet."""
+    engine, strategy = parts.engine, parts.strategy
+    layout, ranks = engine.pool.layout, peers.shard.ranks if peers else 1
+    for job in rehearsal_jobs(length=1, max_tokens=2 + parts.traits.block_tokens):
+        pages = dict.fromkeys(layout.windows, [0] * job.longest) | ({RECURRENT: [0]} if engine.pool.states else {})
+        own = Continuation(job, 0, range(1, 2), np.zeros(job.longest, np.int32), pages)
+        strategy.launch([own], peers, [1] * ranks, guesses=layout.drafts)()
+        strategy.forget([(job.lease, 0)])
+    if not engine.model.sharded:  # a step with adapters runs without a graph, on other kernels
+        rows = SequenceRows(range(1), 1, (), 0, pages, StatePages(target=0))
+        engine.model(engine.device.to_device(np.zeros(1, np.int64)), engine.step([rows]))
 
 
 def _speculation(settings: Settings, engine: Engine, traits: ModelTraits) -> Speculation | None:

@@ -14,7 +14,7 @@ from common.group.thread import ModelThread
 from common.protocol import wire
 from common.protocol.jobs import Lease
 from common.protocol.messages import Event, Fragment, KvFrame, Outcome
-from decode_worker.engine import DecodeParts
+from decode_worker.engine import DecodeParts, rehearse
 from decode_worker.inbox import Inbox
 from decode_worker.plan import Arrival, GroupPlan, Plan, PlanCodec
 from splitfill._internal import group_pb2 as pb
@@ -29,12 +29,16 @@ class DecodeRank(Rank[GroupPlan]):
         flags["--prefix-cache"] = assignment.settings.prefix_cache
         codec, live = PlanCodec(self._number, self._inbox), LiveEngine(parts.engine)
         super().__init__(thread, codec, ranks, parts.identity, flags, device.torch, device.card_id, live)
+        self._parts = parts
         self._writers = [PlanCodec(rank) for rank in range(1, ranks)]
         self._peers: Collectives | None = None
         self._faults: list[Event] = []
 
     def start(self, peers: Collectives | None) -> None:
         self._peers = peers
+
+    def rehearse(self) -> None:
+        rehearse(self._parts, self._peers)
 
     def orders(self, plan: GroupPlan) -> list[bytes]:
         return [writer.write(plan) for writer in self._writers]
@@ -68,6 +72,7 @@ class DecodeRank(Rank[GroupPlan]):
                 engine.pool.copy(plan.copies)
                 for arrival in plan.arrivals:
                     self._write(arrival)
+            plan.arrivals.clear()  # the next frames wait for their memory
         if plan.continuations or (engine.model.sharded and any(group.batch_sizes)):
             engine.pool.copy(copy for each in plan.continuations for copy in each.copies)
             return self._strategy.launch(
@@ -84,5 +89,5 @@ class DecodeRank(Rank[GroupPlan]):
     def _write(self, arrival: Arrival) -> None:
         frame, pool, device = arrival.frame, self._engine.pool, self._engine.device
         slots = device.to_device(Shard().slots(frame.positions, arrival.pages, pool.slots_in_page[frame.stack]))
-        data = frame.data if isinstance(frame.data, Tensor) else device.to_device(frame.data)
+        data = device.adopt(frame.data) if isinstance(frame.data, Tensor) else device.to_device(frame.data)
         pool.write(frame.stack, slots, frame.layers, data.view(torch.int32))

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from common.cache.pages import Shard
+from common.cache.pages import Shard, StatePages
 from common.cache.state import RECURRENT, StateLayout
 from common.checkpoint import Checkpoint
 from common.engine.backends.backend import Backend
@@ -13,9 +13,13 @@ from common.engine.footprint import check_weights_fit
 from common.engine.loading.loader import load_model
 from common.engine.pool import KvPool
 from common.engine.sampling.constraints import Constraints
+from common.engine.sampling.rehearsal import rehearsal_jobs
 from common.engine.transfer.staging import StagingBuffer
+from common.group.collectives import Collectives
 from common.protocol.messages import Identity
+from prefill_worker.plan import Chunk, Plan
 from prefill_worker.prompt import StepLimits
+from prefill_worker.runner import PrefillRunner
 from prefill_worker.sizing import pool_size, staging_bytes, step_limits
 from splitfill.settings import Assignment, Settings
 
@@ -48,6 +52,13 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     engine = Engine(backend, model, pool, longest if replays else 0, fused_head=not settings.same_bits)
     identity = engine.identity(checkpoint, settings, pages, page_slots * ranks)._replace(state_pages=states)
     return PrefillParts(engine, identity, limits, staging, constraints)
+
+
+def rehearse(engine: Engine, peers: Collectives | None) -> None:
+    """Two rows on each rank, on page 0, which no request has yet."""
+    runner, length = PrefillRunner(engine, False, peers), 2 * (peers.shard.ranks if peers else 1)
+    for job in rehearsal_jobs(length, max_tokens=1):
+        runner.launch(Plan([Chunk(job, 0, length, [0], state=StatePages(target=0))]))()
 
 
 def _open_staging(settings: Settings, backend: Backend, layout: StateLayout) -> StagingBuffer | None:

@@ -1,12 +1,10 @@
 """Where a rank's time goes, and how many bytes it moves."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from common.engine.engine import Engine
@@ -16,24 +14,11 @@ from splitfill._internal import cluster_pb2 as pb
 Phase = Literal["compute_s", "exchange_s", "head_s", "shipping_s"]
 
 
-class _HostMark:
-    """A moment on the host, with the methods of a timing CUDA event."""
-
-    def __init__(self) -> None:
-        self._at_s = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, later: "_HostMark") -> float:
-        return 1000 * (later._at_s - self._at_s)
-
-
 class Meter:
     """The model thread times its phases, and the event loop reads them. A card is timed by events, never waited for."""
 
     def __init__(self, engine: Engine) -> None:
-        self._device = engine.device.torch
+        self._device = engine.device
         self._totals: dict[str, Any] = dict.fromkeys(pb.RankWork.DESCRIPTOR.fields_by_name, 0)
         self._totals["pool_bytes"] = engine.pool.nbytes
         self._phase: Phase | None = None
@@ -53,22 +38,16 @@ class Meter:
             self._switch(outer)
 
     def read(self) -> pb.RankWork:
-        while self._spans and self._spans[0][2].query():
-            phase, start, end = self._spans.popleft()
-            self._totals[phase] += start.elapsed_time(end) / 1000
+        while self._spans and (seconds := self._device.seconds_between(*self._spans[0][1:])) is not None:
+            self._totals[self._spans.popleft()[0]] += seconds
         return pb.RankWork(**self._totals)
 
     def _switch(self, phase: Phase | None) -> Phase | None:
-        before, now = self._phase, self._mark()
+        before, now = self._phase, self._device.mark()
         if before:
             self._spans.append((before, self._since, now))
         self._phase, self._since = phase, now
         return before
-
-    def _mark(self) -> Any:
-        if self._device.type != "cuda":
-            return _HostMark()
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 class MeteredCollectives(Collectives):

@@ -9,7 +9,7 @@ from common.group.rank import Rank, Results
 from common.group.thread import ModelThread
 from common.protocol import wire
 from common.protocol.messages import Event, Fragment
-from prefill_worker.engine import PrefillParts
+from prefill_worker.engine import PrefillParts, rehearse
 from prefill_worker.meter import Meter, MeteredCollectives
 from prefill_worker.plan import Plan, PlanCodec
 from prefill_worker.runner import PrefillRunner, Shipments
@@ -33,10 +33,14 @@ class PrefillRank(Rank[Plan]):
         self._shipper = Shipper(lambda: self.on_status())
 
     def start(self, peers: Collectives | None) -> None:
+        self._peers = peers
         parts, metered = self._parts, MeteredCollectives(peers, self._meter) if peers else None
         self._runner = PrefillRunner(
             parts.engine, self._caching, metered, parts.staging, self._meter, parts.constraints
         )
+
+    def rehearse(self) -> None:
+        rehearse(self._parts.engine, self._peers)
 
     def launch(self, plan: Plan) -> asyncio.Future[Results]:
         def launch() -> Callable[[], Shipments]:
@@ -47,9 +51,9 @@ class PrefillRank(Rank[Plan]):
 
     def status(self) -> pb.RankStatus:
         lost, self._shipper.faults = self._shipper.faults, []
-        return pb.RankStatus(
-            congested=self._shipper.congested, undelivered=map(wire.write_event, lost), work=self._meter.read()
-        )
+        work = self._meter.read()
+        work.kv_grpc_bytes = self._shipper.kv_grpc_bytes
+        return pb.RankStatus(congested=self._shipper.congested, undelivered=map(wire.write_event, lost), work=work)
 
     def close(self) -> None:
         self._shipper.close()

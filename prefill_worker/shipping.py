@@ -26,6 +26,8 @@ class Shipper:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.faults: list[Event] = []
+        # KV that went as bytes, and not through the staging buffer.
+        self.kv_grpc_bytes = 0
         self._on_change = on_change
         # By destination, and by whether the link carries KV.
         self._links: dict[tuple[str, bool], _Link] = {}
@@ -38,7 +40,7 @@ class Shipper:
     def ship(self, destination: str, item: Fragment | KvFrame) -> None:
         key = (destination, isinstance(item, KvFrame))
         if key not in self._links:
-            self._links[key] = _Link(destination, self._on_change)
+            self._links[key] = _Link(destination, self._on_change, self._count)
             task = asyncio.create_task(self._keep(key))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -47,6 +49,9 @@ class Shipper:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def _count(self, nbytes: int) -> None:
+        self.kv_grpc_bytes += nbytes
 
     async def _keep(self, key: tuple[str, bool]) -> None:
         link = self._links[key]
@@ -70,9 +75,9 @@ class Shipper:
 
 
 class _Link:
-    def __init__(self, destination: str, on_relief: Callable[[], None]) -> None:
+    def __init__(self, destination: str, on_relief: Callable[[], None], count: Callable[[int], None]) -> None:
         self.outbox: Outbox[Fragment | KvFrame] = Outbox(on_relief)
-        self._destination = destination
+        self._destination, self._count = destination, count
         self._unreceipted: deque[list[Fragment | KvFrame]] = deque()
         # The staging buffer, once it has been offered, and the peer's answer.
         self._offered: StagingBuffer | None = None
@@ -80,7 +85,8 @@ class _Link:
 
     def put(self, item: Fragment | KvFrame) -> None:
         if isinstance(item, KvFrame):
-            self.outbox.put(item, 64 if isinstance(item.data, Staged) else item.data.nbytes + 64)
+            self._count(nbytes := 0 if isinstance(item.data, Staged) else item.data.nbytes)
+            self.outbox.put(item, nbytes + 64)
         else:
             for piece in item.pieces():
                 self.outbox.put(piece, piece.size_bytes)

@@ -14,7 +14,9 @@ from prefill_worker.snapshots import MOST_SHIPPED
 from splitfill.settings import Assignment, Settings
 
 # The staging buffer takes at most one part in this many of what the weights leave.
-_STAGING_PART = 16
+_STAGING_PART = 4
+# Two steps are in flight while decode copies a third.
+STAGED_STEPS = 3
 # A layer's context as sent, as received, in order, and the next layer's on its way.
 _GATHERED_COPIES = 5
 # With divided weights every rank runs all of a step's rows, so a step stops growing at this many ranks.
@@ -43,7 +45,7 @@ def step_bytes(backend: Backend, model: Model, limits: StepLimits, ranks: int) -
 
 def staging_bytes(settings: Settings, backend: Backend, layout: StateLayout) -> int:
     shipped = backend.limits.chunk_tokens * layout.token_bytes + MOST_SHIPPED * layout.state_bytes(settings.cp)
-    return min(2 * shipped, max(0, backend.device.spare_bytes()) // _STAGING_PART)  # two steps are in flight
+    return min(STAGED_STEPS * shipped, max(0, backend.device.spare_bytes()) // _STAGING_PART)
 
 
 def pool_size(assignment: Assignment, backend: Backend, model: Model, checkpoint: Checkpoint) -> PoolSize:

@@ -1,7 +1,7 @@
 """The receiving end of prefill's shipments, in routers and decode ranks alike."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from common.net.links import LINK_ERRORS, heard
@@ -19,7 +19,7 @@ class Staging(Protocol):
     """Reads from senders' staging buffers. A mapping has `nbytes`, and is opaque otherwise."""
 
     async def map(self, offer: StagingOffer) -> Any | None: ...
-    async def fetch(self, memory: Any, regions: Sequence[Staged]) -> list[Any]: ...
+    async def fetch(self, memory: Any, region: Staged) -> Any: ...
     def unmap(self, memory: Any) -> None: ...
 
 
@@ -71,15 +71,11 @@ class Intake(IntakeServicer):
                 self._fail(wire.read_lease(message.lease), str(error))
 
     async def _take_frames(self, frames: Iterable[KvFrame], memory: Any | None) -> None:
-        staged = []
         for frame in frames:
             if not isinstance(frame.data, Staged):
                 self._receive(frame)
-            elif memory and 0 < frame.data.nbytes <= memory.nbytes - frame.data.offset:
-                staged.append(frame)
+            elif self._staging and memory and 0 < frame.data.nbytes <= memory.nbytes - frame.data.offset:
+                # One by one, since a step must write the first to make room for the last.
+                self._receive(frame._replace(data=await self._staging.fetch(memory, frame.data)))
             else:
                 self._fail(frame.lease, "A KV frame lies outside its sender's staging buffer.")
-        if self._staging and staged:
-            copies = await self._staging.fetch(memory, [frame.data for frame in staged])
-            for frame, copy in zip(staged, copies, strict=True):
-                self._receive(frame._replace(data=copy))

@@ -1054,6 +1054,7 @@ class RankWork(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _builtins.int
     GATHERED_BYTES_FIELD_NUMBER: _builtins.int
     SHIPPED_BYTES_FIELD_NUMBER: _builtins.int
+    KV_GRPC_BYTES_FIELD_NUMBER: _builtins.int
     compute_s: _builtins.float
     exchange_s: _builtins.float
     head_s: _builtins.float
@@ -1065,6 +1066,8 @@ class RankWork(_message.Message):
     """KV, and rows for divided weights, that it received from the other ranks."""
     shipped_bytes: _builtins.int
     """KV and scores that it handed to its links."""
+    kv_grpc_bytes: _builtins.int
+    """Of that, the KV that went by gRPC, and not by CUDA IPC."""
     def __init__(
         self,
         *,
@@ -1076,10 +1079,11 @@ class RankWork(_message.Message):
         pool_bytes: _builtins.int = ...,
         gathered_bytes: _builtins.int = ...,
         shipped_bytes: _builtins.int = ...,
+        kv_grpc_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_s", b"compute_s", "exchange_s", b"exchange_s", "gathered_bytes", b"gathered_bytes", "head_s", b"head_s", "pool_bytes", b"pool_bytes", "shipped_bytes", b"shipped_bytes", "shipping_s", b"shipping_s", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_s", b"compute_s", "exchange_s", b"exchange_s", "gathered_bytes", b"gathered_bytes", "head_s", b"head_s", "kv_grpc_bytes", b"kv_grpc_bytes", "pool_bytes", b"pool_bytes", "shipped_bytes", b"shipped_bytes", "shipping_s", b"shipping_s", "stored_bytes", b"stored_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

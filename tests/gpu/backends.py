@@ -20,6 +20,10 @@ DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETING else [torch.bfloat
 NARROW = "float16" if INTERPRETING else "bfloat16"
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
+needs_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0),
+    reason="the same bits are promised on Hopper and later",
+)
 needs_card_or_interpreter = pytest.mark.skipif(
     not (INTERPRETING or torch.cuda.is_available()),
     reason="torch sees no CUDA device; `pytest -m triton` runs this test in Triton's interpreter",
@@ -63,7 +67,7 @@ def serving(model, dtype, **flags):
 
 
 def _row_by_row(rows, weight, bias=None):
-    """Stands in for cuBLAS without split-K: a row's bits do not depend on its batch."""
+    """In float64, a row's bits do not depend on its batch. That says nothing of cuBLAS."""
     products = (rows.double()[..., None, :] * weight.double()).sum(-1)
     return (products if bias is None else products + bias).to(rows.dtype)
 

@@ -5,7 +5,10 @@ Prints a line of JSON for each.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from functools import partial
 from types import SimpleNamespace
 
@@ -28,6 +31,15 @@ VOCAB_SIZE, HIDDEN_SIZE = 128256, 4096
 SEEN = causal([SequenceRows(range(2), 2, [0])], 64, 0)
 
 
+def spilled_bytes(cubin):
+    """A kernel has a stack only for registers that did not fit."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compile_instead_of_launching(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
@@ -42,6 +54,7 @@ def compile_instead_of_launching(capability):
             ptx = compiled.asm["ptx"]
             facts = {"capability": capability, "kernel": kernel.__name__, "shared_bytes": compiled.metadata.shared}
             facts |= {"binary_bytes": len(compiled.asm["cubin"]), "wgmma": "wgmma" in ptx, "mma": "mma.sync" in ptx}
+            facts |= {"spilled_bytes": spilled_bytes(compiled.asm["cubin"])}
             print(json.dumps(facts))
 
         return launch

@@ -17,7 +17,7 @@ from common.protocol.jobs import PROMPT, Job, Lease, Scoring
 from common.protocol.jobs import Sampling as JobSampling
 from common.protocol.records import Columns
 from splitfill import Sampling, ScoreOptions
-from tests.gpu.backends import needs_card, open_triton, serving
+from tests.gpu.backends import needs_card, needs_hopper, open_triton, serving
 from tests.support import oracle
 from tests.support.bits import bits_of
 from tests.support.checkpoints import write_checkpoint
@@ -35,16 +35,20 @@ from common.protocol.messages import Staged, StagingOffer
 card = Card(CardShare(0, 1))
 reader = StagingReader(card, card.ipc)
 memory = asyncio.run(reader.map(StagingOffer(*map(bytes.fromhex, sys.argv[1:3]))))
-print(asyncio.run(reader.fetch(memory, [Staged(*map(int, sys.argv[3:]))]))[0].view(torch.int32).tolist())
+print(asyncio.run(reader.fetch(memory, Staged(*map(int, sys.argv[3:])))).view(torch.int32).tolist())
 """
+
+
+def write_wide(folder, family):
+    """Wide enough for cuBLAS to want split-K."""
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "head_dim": 128}
+    sizes = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": LONGEST, "initializer_range": 0.03}
+    return write_checkpoint(folder, family, **shape, **sizes)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Wide enough for cuBLAS to want split-K."""
-    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "head_dim": 128}
-    sizes = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": LONGEST, "initializer_range": 0.03}
-    return write_checkpoint(tmp_path_factory.mktemp("wide"), "qwen3", **shape, **sizes)
+    return write_wide(tmp_path_factory.mktemp("wide"), "qwen3")
 
 
 def prompt_of(length, seed=0):
@@ -83,12 +87,23 @@ def bits_alone(model):
         return [bits_of(cluster.client.score(*request)) for request in ASKED]
 
 
+@needs_hopper
 @pytest.mark.parametrize(("cp", "chunk_tokens"), [(1, None), (1, 0), (1, 7), (2, 500), (3, None), (8, 333)])
 def test_same_bits_in_a_batch_at_any_chunk_size_on_any_ranks(model, bits_alone, cp, chunk_tokens):
     """Over NCCL if there is a card for each rank, and over gloo if not."""
     flags = {"decode": 0, "cp": cp, "chunk_tokens": chunk_tokens}
     with serving(model, "bfloat16", **flags) as cluster, ThreadPoolExecutor(len(ASKED)) as threads:
         assert list(threads.map(lambda request: bits_of(cluster.client.score(*request)), ASKED)) == bits_alone
+
+
+@needs_hopper
+def test_same_bits_with_biases(tmp_path):
+    """A product with a bias takes another path through cuBLASLt."""
+    biased = write_wide(tmp_path, "llama-biased")
+    with serving(biased, "bfloat16", decode=0) as cluster:
+        alone = [bits_of(cluster.client.score(*request)) for request in ASKED]
+    with serving(biased, "bfloat16", decode=0, chunk_tokens=77) as cluster, ThreadPoolExecutor(len(ASKED)) as threads:
+        assert list(threads.map(lambda request: bits_of(cluster.client.score(*request)), ASKED)) == alone
 
 
 def generated_bits(model, **flags):
@@ -104,11 +119,14 @@ def default_bits(model):
     return generated_bits(model, kv_tokens=None)  # pools from free memory
 
 
-@pytest.mark.parametrize("flags", [{"overlap": False}, {"kv_transport": "grpc"}, {"cp": 2}], ids=str)
-def test_generation_does_not_depend_on_overlap_transport_or_ranks(model, default_bits, flags):
+@pytest.mark.parametrize(
+    "flags", [{"overlap": False}, {"kv_transport": "grpc"}, pytest.param({"cp": 2}, marks=needs_hopper)], ids=str
+)
+def test_generation_on_the_whole_card_does_not_depend_on_overlap_transport_or_ranks(model, default_bits, flags):
     assert generated_bits(model, **flags) == default_bits
 
 
+@needs_hopper
 def test_with_same_bits_rollouts_equal_their_rescoring(model):
     prompts, sampling = [prompt_of(n) for n in (1, 64, 2000)], Sampling(max_tokens=70, n=3, seed=5, ignore_eos=True)
     with serving(model, "bfloat16", same_bits=True) as cluster:

@@ -13,7 +13,7 @@ from common.engine.engine import Engine
 from common.engine.loading.loader import load_model
 from common.engine.pool import KvPool
 from splitfill import Sampling, ScoreOptions, Settings
-from tests.gpu.backends import NARROW, needs_card_or_interpreter, open_triton, serving
+from tests.gpu.backends import NARROW, needs_card_or_interpreter, needs_hopper, open_triton, serving
 from tests.support import denoising, oracle
 from tests.support.bits import bits_of
 from tests.support.checkpoints import edited
@@ -104,7 +104,9 @@ def test_the_hard_families_in_a_narrow_type(tiny, tmp_path, family, indexer_dtyp
     assert len(generation.choices[0].token_ids) == 2
 
 
-def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):
+@needs_hopper
+def test_our_kernels_give_the_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):
+    """In the interpreter, exact products stand in for cuBLAS. So only a card shows this of a whole model."""
     prompt, other = oracle.random_prompt(70, 0), oracle.random_prompt(9, 1)
     asked = [(prompt, ScoreOptions(start=60, top_k=2, rank=True, entropy=True)), (other, ScoreOptions())]
     with serving(tiny("qwen2"), NARROW, decode=0) as cluster:
@@ -114,7 +116,8 @@ def test_same_bits_alone_and_in_a_batch_of_chunks_across_ranks(tiny):
     assert together == alone
 
 
-def test_with_same_bits_a_rollout_equals_its_rescoring(tiny):
+@needs_hopper
+def test_with_same_bits_our_kernels_give_a_rollout_its_rescoring(tiny):
     prompt, sampling = oracle.random_prompt(3, 0), Sampling(max_tokens=3, n=2, seed=1, ignore_eos=True)
     with serving(tiny("llama"), NARROW, same_bits=True) as cluster:
         for choice in cluster.client.generate(prompt, sampling, output_scores=ScoreOptions()).choices:

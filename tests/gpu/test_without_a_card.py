@@ -65,6 +65,7 @@ def check_compiled(compiled, capability):
     for report in compiled:
         assert report["binary_bytes"] > 0
         assert report["shared_bytes"] <= SHARED_BYTES[capability], report
+        assert capability != 90 or not report["spilled_bytes"], report
     on_tensor_cores = {report["kernel"] for report in compiled if report["wgmma" if capability == 90 else "mma"]}
     assert on_tensor_cores == {"_attend", "_reduce_product", "_expert_product", "_score_keys"} | (
         {"_attend_latents"} if capability == 80 else set()

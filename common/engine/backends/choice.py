@@ -51,6 +51,10 @@ def _open_card(assignment: Assignment, same_bits: bool) -> Backend:
         raise StartupError("A GPU needs Triton, which is not installed. Run `pip install triton`, or use --device cpu.")
     if settings.same_bits and settings.dtype == "float32":
         raise StartupError("--same-bits needs a 16-bit --dtype on a GPU, since float32 products depend on the batch.")
+    if settings.same_bits and torch.cuda.get_device_capability(share.card) < (9, 0):
+        raise StartupError(
+            "--same-bits needs a card of Hopper or later: on earlier ones, products depend on the batch."
+        )
     from common.engine.backends.cuda.card import open_card
 
     return open_card(share, getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype), same_bits)

@@ -1,5 +1,6 @@
 """A device apart from its arithmetic: memory, streams, graphs, and memory that it shares with other processes."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
@@ -59,6 +60,14 @@ class Device:
         """Calling the result, from any thread, waits for all that was launched before."""
         return lambda: None
 
+    def mark(self) -> Any:
+        """The moment at which all that was launched before is over."""
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Any, later: Any) -> float | None:
+        """None if the later mark has not been reached. Any thread may ask."""
+        return float(later - earlier)
+
     def outbound(self) -> AbstractContextManager[None]:
         """A side stream that starts after all work launched so far. Later work does not wait for it."""
         return nullcontext()
@@ -66,6 +75,14 @@ class Device:
     def inbound(self) -> AbstractContextManager[None]:
         """A side stream that starts at once. Later work waits for it."""
         return nullcontext()
+
+    def apart(self) -> AbstractContextManager[None]:
+        """A side stream that starts at once, and that no other waits for."""
+        return nullcontext()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Keeps the memory of a tensor from another stream until the current one has read it."""
+        return tensor
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """The result repeats the work on whatever its inputs hold by then. The work may be run here too.

@@ -6,7 +6,6 @@ import logging
 import secrets
 import threading
 import weakref
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,8 +19,10 @@ from common.protocol.messages import Staged, StagingOffer
 
 # KV leaves the pool in pieces of at most this size.
 PIECE_BYTES = 64 << 20
-# A receiver keeps this much on its card for the next step to write. More than that waits on the host.
+# A receiver keeps this much on its card for the next step to write. More than that waits in its sender's buffer.
 HELD_BYTES = 1 << 30
+# If no step makes room for this long, as in a pause, it waits on the host instead.
+PATIENCE_S = 2.0
 # The buffer begins with a random token, by which a peer knows that it has mapped the right memory.
 _TOKEN_BYTES = 256
 
@@ -82,7 +83,7 @@ class StagingReader:
 
     def __init__(self, device: Device, ipc: Ipc) -> None:
         self._device, self._ipc, self._thread = device, ipc, ThreadPoolExecutor(1, "staging")
-        self._held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._held_bytes, self._stalled, self._room = 0, False, threading.Condition()
 
     async def map(self, offer: StagingOffer) -> PeerMemory | None:
         try:
@@ -91,9 +92,9 @@ class StagingReader:
             logger.info("A peer's KV will come by gRPC: %s.", error)
             return None
 
-    async def fetch(self, memory: PeerMemory, regions: Sequence[Staged]) -> list[Any]:
-        """Copies, as bytes in tensors or arrays. Once it has returned, the sender may reuse the regions."""
-        return await asyncio.wrap_future(self._thread.submit(self._fetch, memory, regions))
+    async def fetch(self, memory: PeerMemory, region: Staged) -> Any:
+        """A copy, as bytes in a tensor or an array. Once it has returned, the sender may reuse the region."""
+        return await asyncio.wrap_future(self._thread.submit(self._fetch, memory, region))
 
     def unmap(self, memory: PeerMemory) -> None:
         self._thread.submit(memory.close)  # behind any copy whose caller was cancelled
@@ -101,25 +102,35 @@ class StagingReader:
     def _map(self, offer: StagingOffer) -> PeerMemory:
         memory = self._ipc.map(offer.handle)
         if memory.nbytes >= _TOKEN_BYTES:
-            with self._device.inbound():
+            with self._device.apart():
                 token = self._device.to_host(self._copy(memory, Staged(0, _TOKEN_BYTES)))
             if secrets.compare_digest(token().tobytes(), offer.token):
                 return memory
         memory.close()
         raise OSError("its handle names other memory here")
 
-    def _fetch(self, memory: PeerMemory, regions: Sequence[Staged]) -> list[Any]:
-        room = HELD_BYTES - sum(tensor.nbytes for tensor in self._held.values())
-        copies: list[Any] = []
-        with self._device.inbound():
-            for region in regions:
-                copy = self._copy(memory, region)
-                if (room := room - region.nbytes) >= 0:
-                    self._held[id(copy)] = copy
-                copies.append(copy if room >= 0 else self._device.to_host(copy)())
-            copied = self._device.fence()
-        copied()
-        return copies
+    def _fetch(self, memory: PeerMemory, region: Staged) -> Any:
+        stays = self._take_room(region.nbytes)
+        with self._device.apart():
+            copy = self._copy(memory, region)
+            if not stays:
+                return self._device.to_host(copy)()
+            weakref.finalize(copy, self._free_room, region.nbytes)
+            self._device.fence()()
+        return copy
+
+    def _take_room(self, nbytes: int) -> bool:
+        with self._room:
+            patience_s = 0 if self._stalled else PATIENCE_S
+            self._stalled = not self._room.wait_for(lambda: self._held_bytes + nbytes <= HELD_BYTES, patience_s)
+            self._held_bytes += 0 if self._stalled else nbytes
+            return not self._stalled
+
+    def _free_room(self, nbytes: int) -> None:
+        with self._room:
+            self._held_bytes -= nbytes
+            self._stalled = False
+            self._room.notify()
 
     def _copy(self, memory: PeerMemory, region: Staged) -> Tensor:
         copy = torch.empty(region.nbytes, dtype=torch.uint8, device=self._device.torch)

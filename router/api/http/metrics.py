@@ -70,3 +70,9 @@ class Metrics(Collector):
                 if peer.role == "decode" and peer.send:
                     counter.add_metric([peer.role, peer.address], getattr(peer.load, name))
             yield counter
+        meaning = "KV that it sent by gRPC. On a card, CUDA IPC was unavailable or its buffer was full."
+        counter = CounterMetricFamily("splitfill_worker_kv_grpc_bytes", meaning, labels=["role", "address"])
+        for peer in dispatcher.fleet.peers:
+            if peer.load.ranks and peer.send:
+                counter.add_metric([peer.role, peer.address], sum(rank["kv_grpc_bytes"] for rank in peer.load.ranks))
+        yield counter

@@ -178,8 +178,8 @@ def _launch(
     )
 
 
-def _whole_tiling(kv: Tensor, group: int) -> Tiling:
-    tiling = attention_tiling(kv.dtype, kv.shape[3])
+def _whole_tiling(chip: Chip, kv: Tensor, group: int) -> Tiling:
+    tiling = attention_tiling(chip, kv.dtype, kv.shape[3])
     return tiling._replace(rows=max(tiling.rows, block_for(group)))
 
 
@@ -190,7 +190,7 @@ def _tiles(visibility: Visibility, tile_rows: int) -> NDArray[np.int64]:
     return np.stack([starts[order], stops[order], visibility.table_starts[starts[order]]])
 
 
-def plan_packed(device: Device, visibility: Visibility, seen: FixedVisibility) -> Attend:
+def plan_packed(chip: Chip, device: Device, visibility: Visibility, seen: FixedVisibility) -> Attend:
     """`seen` is the visibility on the device."""
 
     @cache
@@ -199,7 +199,7 @@ def plan_packed(device: Device, visibility: Visibility, seen: FixedVisibility) -
 
     def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
         rows, heads, dim = queries.shape
-        tiling = _whole_tiling(kv, group := heads // kv.shape[2])
+        tiling = _whole_tiling(chip, kv, group := heads // kv.shape[2])
         tiles, output = tiles_of(tiling.rows // group), queries.new_empty(rows, heads * dim)
         tensors = (sinks, output, None, *tiles, seen.pages, seen.first_keys, seen.key_stops)
         _launch((len(tiles[0]), 1), tensors, queries, kv, scale, cap, visibility.page_tokens, tiling)
@@ -208,13 +208,13 @@ def plan_packed(device: Device, visibility: Visibility, seen: FixedVisibility) -
     return attend
 
 
-def plan_whole(seen: FixedVisibility) -> Attend:
+def plan_whole(chip: Chip, seen: FixedVisibility) -> Attend:
     """Prefill's kernel and tiles, and so its bits, with one query in each tile. A long context runs on alone."""
     bounds = torch.arange(len(seen.key_stops) + 1, device=seen.key_stops.device)
 
     def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
         rows, heads, dim = queries.shape
-        tiling, output = _whole_tiling(kv, heads // kv.shape[2]), queries.new_empty(rows, heads * dim)
+        tiling, output = _whole_tiling(chip, kv, heads // kv.shape[2]), queries.new_empty(rows, heads * dim)
         tiles = bounds[:-1], bounds[1:], seen.table_starts
         tensors = (sinks, output, None, *tiles, seen.pages, seen.first_keys, seen.key_stops)
         _launch((rows, 1), tensors, queries, kv, scale, cap, seen.page_tokens, tiling)
@@ -229,7 +229,7 @@ def attend_in_parts(
     """The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
     (rows, heads, dim), kv_heads = queries.shape, kv.shape[2]
     parts = min(max(4 * chip.multiprocessors // (rows * kv_heads), _FEWEST_PARTS), _MOST_PARTS)
-    tiling = attention_tiling(kv.dtype, dim)._replace(rows=block_for(heads // kv_heads), warps=4)
+    tiling = attention_tiling(chip, kv.dtype, dim)._replace(rows=block_for(heads // kv_heads), warps=4)
     partial_outputs = queries.new_empty(rows, heads, parts, dim, dtype=torch.float32)
     log_totals = queries.new_empty(rows, heads, parts, dtype=torch.float32)
     tiles = None, None, seen.table_starts

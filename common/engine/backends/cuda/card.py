@@ -37,7 +37,7 @@ class Card(Device):
         torch.cuda.set_device(share.card)
         super().__init__(torch.device("cuda", share.card))
         self.card_id = str(torch.cuda.get_device_properties(share.card).uuid)
-        self._outbound, self._inbound, self._capturing = (torch.cuda.Stream(self.torch) for _ in range(3))
+        self._outbound, self._inbound, self._apart, self._capturing = (torch.cuda.Stream(self.torch) for _ in range(4))
         self._graph_memory = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(self.torch)  # binds this thread to the card's context
         self.ipc = Driver()
@@ -79,6 +79,13 @@ class Card(Device):
 
         return wait
 
+    def mark(self) -> Any:
+        return torch.cuda.current_stream(self.torch).record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds_between(self, earlier: Any, later: Any) -> float | None:
+        with torch.cuda.device(self.torch):
+            return earlier.elapsed_time(later) / 1000 if later.query() else None
+
     @contextmanager
     def outbound(self) -> Iterator[None]:
         self._outbound.wait_stream(torch.cuda.current_stream(self.torch))
@@ -91,6 +98,15 @@ class Card(Device):
             with torch.cuda.stream(self._inbound):
                 yield
             torch.cuda.current_stream().wait_stream(self._inbound)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        with torch.cuda.device(self.torch), torch.cuda.stream(self._apart):
+            yield
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        tensor.record_stream(torch.cuda.current_stream(self.torch))
+        return tensor
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # A first run compiles the kernels and gives cuBLAS its workspace for this stream; a capture can do neither.

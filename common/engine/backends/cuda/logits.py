@@ -168,7 +168,7 @@ def _mix(bits: tl.tensor) -> tl.tensor:
     return bits ^ (bits >> 16)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _gumbel(keys: tl.tensor, given_ids: tl.tensor, output: tl.tensor, width: tl.tensor) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _NOISE_BLOCK + tl.arange(0, _NOISE_BLOCK)

@@ -80,11 +80,11 @@ class TritonAttention(AttentionOps):
 
     def plan(self, visibility: Visibility) -> Attention:
         seen = visibility.on_device(self._device)
-        return _Attention(attention.plan_packed(self._device, visibility, seen), seen)
+        return _Attention(attention.plan_packed(self._chip, self._device, visibility, seen), seen)
 
     def plan_fixed(self, seen: FixedVisibility) -> Attention:
         in_parts = partial(attention.attend_in_parts, self._chip, seen)
-        return _Attention(attention.plan_whole(seen) if self._same_bits else in_parts, seen)
+        return _Attention(attention.plan_whole(self._chip, seen) if self._same_bits else in_parts, seen)
 
     def attend_selected(
         self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float

@@ -6,7 +6,7 @@ import torch
 
 
 class Chip(NamedTuple):
-    # Hopper gets wider tiles in the head. All other tiles fit 99 KiB of shared memory, as on any chip since Ampere.
+    # Hopper gets wider tiles in the head, and deeper ones in attention. Other chips keep within 99 KiB, as Ada must.
     hopper: bool
     multiprocessors: int
 
@@ -23,7 +23,7 @@ def block_for(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def attention_tiling(dtype: torch.dtype, dim: int) -> Tiling:
+def attention_tiling(chip: Chip, dtype: torch.dtype, dim: int) -> Tiling:
     """Rows are pairs of a query and a head; columns are keys."""
     if dim > 256:
         return Tiling(16, 16, 8, 1) if dtype == torch.float32 else Tiling(32, 16, 8, 2)
@@ -31,7 +31,8 @@ def attention_tiling(dtype: torch.dtype, dim: int) -> Tiling:
         return Tiling(32, 16, 8, 2)
     if dim > 128:
         return Tiling(64, 32, 8, 2)
-    return Tiling(128, 64, 8, 3)
+    # Reading the page table takes stages of its own. With three, K and V are not fetched ahead.
+    return Tiling(128, 64, 8, 5 if chip.hopper else 3)
 
 
 def latent_tiling(dtype: torch.dtype) -> Tiling:

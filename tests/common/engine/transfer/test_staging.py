@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import threading
 from types import SimpleNamespace
 
@@ -19,19 +20,22 @@ from common.net.intake import Intake
 from common.net.links import listening, new_server
 from common.protocol.jobs import Lease
 from common.protocol.messages import KvFrame, Outcome, Staged
-from prefill_worker import kv_export, shipping
+from decode_worker.rank import DecodeRank
+from prefill_worker import kv_export, shipping, sizing
 from splitfill import Sampling, ScoreOptions
 from splitfill._internal.cluster_pb2_grpc import add_IntakeServicer_to_server
 from tests.support import oracle
 from tests.support.clusters import Services, in_process, run_async, wait_until
 
 BUFFER_BYTES = 4096
+# Layers, K and V, heads, their size, float32.
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """What was exported, copied and left mapped. Copies wait for `go`."""
-    seen = SimpleNamespace(exported=[], copied=[], mapped=set(), go=threading.Event())
+    """What was exported, copied and left mapped. A copy waits for `go`, and for `latency`."""
+    seen = SimpleNamespace(exported=[], copied=[], mapped=set(), go=threading.Event(), latency=int)
     seen.go.set()
 
     class Mapping:
@@ -44,6 +48,7 @@ def machine(monkeypatch):
             if offset:
                 seen.copied.append(target.nbytes)
                 assert seen.go.wait(30)
+                seen.latency(offset)
             target.copy_(self.tensor[offset : offset + len(target)])
 
         def close(self):
@@ -73,27 +78,78 @@ def test_regions_never_overlap_and_are_refused_only_without_a_gap(moves):
             held.append((start, size))
 
 
-def generate_and_check(model, **flags):
-    """Returns the bytes of KV that decode needed."""
+def generate_and_check(model, machine, **flags):
+    """Returns the bytes of KV that decode needed, and those that are counted as sent by gRPC."""
     prompts = [oracle.random_prompt(length, 4) for length in (1, 33, 150, 90)]
     with in_process(model, cp=2, chunk_tokens=64, overlap=True, **flags) as cluster:
         sampling = Sampling(max_tokens=4, ignore_eos=True)
         for generation in cluster.client.generate_batch(prompts, sampling, output_scores=ScoreOptions(top_k=2)):
             oracle.assert_generation_matches(generation, model)
-    return sum(map(len, prompts)) * 2 * 2 * 2 * 16 * 4  # layers, K and V, heads, their size, float32
+        needed = sum(map(len, prompts)) * TOKEN_BYTES
+        return needed, grpc_bytes(cluster, machine, needed)
 
 
-@pytest.mark.parametrize("held_bytes", [0, staging.HELD_BYTES])
-def test_all_kv_moves_through_staging(tiny, machine, monkeypatch, held_bytes):
+def grpc_bytes(cluster, machine, needed):
+    """From /metrics, once it accounts for all that was not copied."""
+
+    def counted():
+        return float(
+            re.search(r"(?m)^splitfill_worker_kv_grpc_bytes_total\S* (.*)", cluster.http.get("/metrics").text)[1]
+        )
+
+    wait_until(lambda: counted() + sum(machine.copied) == needed)
+    return counted()
+
+
+@pytest.mark.parametrize(("held_bytes", "on_the_host"), [(staging.HELD_BYTES, False), (2048, False), (0, True)])
+def test_all_kv_moves_through_staging(tiny, machine, monkeypatch, held_bytes, on_the_host):
+    """A delivery larger than decode's room waits for the steps that make more."""
     monkeypatch.setattr(staging, "HELD_BYTES", held_bytes)
-    assert generate_and_check(tiny("llama")) == sum(machine.copied)
+    monkeypatch.setattr(staging, "PATIENCE_S", 0.1 if on_the_host else 60)
+    monkeypatch.setattr(kv_export, "PIECE_BYTES", 2048)
+    kinds, write = set(), DecodeRank._write
+    monkeypatch.setattr(DecodeRank, "_write", lambda rank, each: kinds.add(type(each.frame.data)) or write(rank, each))
+    assert generate_and_check(tiny("llama"), machine) == (sum(machine.copied), 0)
+    assert kinds == {np.ndarray if on_the_host else torch.Tensor}
     wait_until(lambda: not machine.mapped)
+
+
+@pytest.mark.parametrize(("steps", "by_grpc"), [(sizing.STAGED_STEPS, 0), (2, 2)])
+def test_a_copy_that_is_slower_than_a_launch_and_faster_than_a_step(tiny, machine, monkeypatch, steps, by_grpc):
+    launched, staged, chunks, chunk_bytes = [], {}, 6, 64 * TOKEN_BYTES
+    take, release, copy_out = StagingBuffer.take, StagingBuffer.release, kv_export.KvExporter.copy_out
+
+    def note_take(buffer, nbytes):
+        if region := take(buffer, nbytes):
+            staged[region.offset] = len(launched)
+        return region
+
+    def note_release(buffer, region):
+        release(buffer, region)
+        del staged[region.offset]
+
+    def slow_step(exporter, chunk):
+        step, frames = len(launched), copy_out(exporter, chunk)
+        launched.append(step)
+        return lambda: wait_until(lambda: min([step, *staged.values()]) == step) and frames()
+
+    machine.latency = lambda offset: wait_until(lambda: len(launched) >= min(staged[offset] + 3, chunks))
+    monkeypatch.setattr(Limits, "chunk_tokens", 64)
+    monkeypatch.setattr(sizing, "STAGED_STEPS", steps)
+    monkeypatch.setattr(StagingBuffer, "take", note_take)
+    monkeypatch.setattr(StagingBuffer, "release", note_release)
+    monkeypatch.setattr(kv_export.KvExporter, "copy_out", slow_step)
+    with in_process(tiny("llama"), overlap=True) as cluster:
+        cluster.client.generate(oracle.random_prompt(64 * chunks, 0), Sampling(max_tokens=2, ignore_eos=True))
+        assert sum(machine.copied) == (chunks - by_grpc) * chunk_bytes
+        assert grpc_bytes(cluster, machine, chunks * chunk_bytes) == by_grpc * chunk_bytes
 
 
 def test_what_a_full_buffer_cannot_take_moves_as_bytes(tiny, machine, monkeypatch):
     monkeypatch.setattr(Limits, "chunk_tokens", 4)
     monkeypatch.setattr(kv_export, "PIECE_BYTES", 2048)
-    assert generate_and_check(tiny("llama")) > sum(machine.copied) > 0
+    needed, by_grpc = generate_and_check(tiny("llama"), machine)
+    assert 0 < by_grpc == needed - sum(machine.copied) < needed
 
 
 @pytest.mark.parametrize("obstacle", ["flag", "cannot export", "cannot map", "other memory"])
@@ -106,8 +162,8 @@ def test_kv_falls_back_to_grpc(tiny, machine, monkeypatch, obstacle):
         monkeypatch.setattr(Device.ipc, "export", lambda tensor: export(torch.zeros_like(tensor)))
     elif obstacle != "flag":
         monkeypatch.setattr(Device.ipc, obstacle.removeprefix("cannot "), refuse)
-    generate_and_check(tiny("llama"), kv_transport="grpc" if obstacle == "flag" else "auto")
-    assert not machine.copied and not machine.mapped
+    needed, by_grpc = generate_and_check(tiny("llama"), machine, kv_transport="grpc" if obstacle == "flag" else "auto")
+    assert by_grpc == needed and not machine.copied and not machine.mapped
 
 
 @pytest.fixture
