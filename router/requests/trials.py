@@ -6,8 +6,8 @@ A compiler cannot be interrupted, and a chain of a few thousand references overf
 import asyncio
 import contextlib
 import hashlib
+import marshal
 import os
-import pickle
 import resource
 import signal
 import subprocess
@@ -77,9 +77,9 @@ def _ask(process: subprocess.Popen[bytes], question: object) -> str | None:
     """None if the process has ended."""
     assert process.stdin and process.stdout
     with contextlib.suppress(OSError, EOFError):
-        pickle.dump(question, process.stdin)
+        marshal.dump(question, process.stdin)
         process.stdin.flush()
-        return str(pickle.load(process.stdout))
+        return str(marshal.load(process.stdout))
     return None
 
 
@@ -100,10 +100,10 @@ def _verdict(grammars: Grammars, lark: str) -> str:
 def _serve() -> None:
     """Until the router closes the pipe, or dies."""
     with contextlib.suppress(EOFError, BrokenPipeError):
-        grammars, verdict = Grammars(*pickle.load(sys.stdin.buffer)), ""
+        grammars, verdict = Grammars(*marshal.load(sys.stdin.buffer)), ""
         while True:
-            os.write(sys.stdout.fileno(), pickle.dumps(verdict))
-            lark = pickle.load(sys.stdin.buffer)
+            os.write(sys.stdout.fileno(), marshal.dumps(verdict))
+            lark = marshal.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # the signal ends the process
             verdict = _verdict(grammars, lark)
             signal.setitimer(signal.ITIMER_PROF, 0)
