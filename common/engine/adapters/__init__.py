@@ -5,7 +5,6 @@ from typing import Any
 
 from common.engine.adapters.config import read_config
 from common.engine.adapters.tensors import pair_tensors
-from common.engine.layers.linear import MatrixModule
 from common.engine.loading.stored import StoredTensor
 from common.engine.models.base import Model
 
@@ -19,8 +18,8 @@ def check_adapter(model: Model, config: Mapping[str, Any], tensors: Mapping[str,
 def attach_adapter(model: Model, digest: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
     """Gives each layer its part. If that fails, none has any."""
     pairs, built = pair_tensors(model, read_config(config), tensors), []
-    for path, module in model.named_modules():
-        if not (isinstance(module, MatrixModule) and module.outputs and module.inputs):  # a rank's share may be empty
+    for path, module in model.matrices:
+        if not (module.outputs and module.inputs):  # a rank's share may be empty
             continue
         if factors := {name: pairs[name].read() for name in module.adaptable(path) if name in pairs}:
             built.append((module, module.low_rank(path, factors)))
@@ -29,6 +28,5 @@ def attach_adapter(model: Model, digest: str, config: Mapping[str, Any], tensors
 
 
 def detach_adapter(model: Model, digest: str) -> None:
-    for module in model.modules():
-        if isinstance(module, MatrixModule):
-            module.adapters.pop(digest, None)
+    for _, module in model.matrices:
+        module.adapters.pop(digest, None)

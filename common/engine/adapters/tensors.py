@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 
 from common.engine.adapters.config import SUPPORTED, LoraConfig
-from common.engine.layers.base import Loadable
-from common.engine.layers.linear import MatrixModule
 from common.engine.layers.lora import Factors
 from common.engine.loading.sources import unwrapped
 from common.engine.loading.stored import StoredTensor
@@ -41,16 +39,11 @@ def pair_tensors(model: Model, config: LoraConfig, tensors: Mapping[str, StoredT
     """By the name that `MatrixModule.adaptable` gives their matrix. Reads no values."""
     if not model.takes_adapters:
         raise StartupError(f"A diffusion model takes no adapters. {SUPPORTED}")
-    shapes: dict[str, tuple[int, int]] = {}
-    unused: tuple[str, ...] = ()
-    for path, module in model.named_modules():
-        shapes |= module.adaptable(path) if isinstance(module, MatrixModule) else {}
-        unused += tuple(f"{path}.{name}." for name in module.unused) if isinstance(module, Loadable) else ()
-
+    shapes = {name: shape for path, module in model.matrices for name, shape in module.adaptable(path).items()}
     by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         name = name.replace("_orig_mod.", "").removeprefix(_PREFIX)
-        if _TOWERS.match(unwrapped(name)) or unwrapped(name).startswith(unused):
+        if _TOWERS.match(unwrapped(name)) or unwrapped(name).startswith(model.sources.unused_paths):
             continue
         if not (found := _FACTOR.fullmatch(name)) or unwrapped(found["module"]) not in shapes:
             raise StartupError(f"The adapter has {tensor.name}, {_why_not(name, bool(found))}")

@@ -76,8 +76,8 @@ class Hosted(Model):
     @torch.inference_mode()
     def examine(self, backend: Backend) -> list[str]:
         with refusing(self.config.hf.model_type):
-            uneven = self._probe(backend)
-        return ["GPU kernels"] if backend.device.is_card else uneven
+            batch_variant = self._probe(backend)
+        return ["GPU kernels"] if backend.device.is_card else batch_variant
 
     def _probe(self, backend: Backend) -> list[str]:
         decoder, longest, device = self._decoder, self.config.max_model_len, backend.device.torch
@@ -99,8 +99,8 @@ class Hosted(Model):
         if decoder.head.out_features != self.config.vocab_size:
             raise UnsupportedError(f"its head has {decoder.head.out_features} rows, which is not its vocab_size")
         self.config = replace(self.config, logit_cap=cap)
-        uneven, self._widest_row = probe.compare(decoder, self._logits, self._states, backend, longest)
-        return uneven
+        batch_variant, self._widest_row = probe.compare(decoder, self._logits, self._states, backend, longest)
+        return batch_variant
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
         if not len(tokens):  # transformers' layers take no empty batch, but the other ranks wait for each gather

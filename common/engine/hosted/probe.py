@@ -24,7 +24,7 @@ _TOLERANCES = {torch.float32: (1e-3, 1e-3), torch.float16: (0.01, 0.1), torch.bf
 
 class Findings(NamedTuple):
     # torch's operators that the model runs, and whose rounding depends on the batch.
-    uneven: list[str]
+    batch_variant: list[str]
     widest_row: int
 
 
@@ -88,10 +88,12 @@ def compare(
 
     # A vector whose length does not follow the rows is made from weights alone.
     by_rows = alone.calls.keys() - together.calls.keys()
-    uneven = sorted({call[0] for call, even in alone.calls.items() if not even and (call in by_rows or call[1][1:])})
-    if not (uneven or torch.equal(piece, ours[1::_STRIDE])):
-        uneven = ["operators"]
-    return Findings(uneven, max(shape.numel() for _, shape in by_rows) // count)
+    batch_variant = sorted(
+        {call[0] for call, even in alone.calls.items() if not even and (call in by_rows or call[1][1:])}
+    )
+    if not (batch_variant or torch.equal(piece, ours[1::_STRIDE])):
+        batch_variant = ["operators"]
+    return Findings(batch_variant, max(shape.numel() for _, shape in by_rows) // count)
 
 
 class _Watch(TorchDispatchMode):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from common.checkpoint import Checkpoint
 from common.engine.backends.formats import Format, Quantised
-from common.engine.layers.linear import MatrixModule
 from common.engine.loading.stored import Index, StoredTensor
 from common.engine.models.base import Model
 
@@ -23,8 +22,8 @@ def stored_formats(model: Model, checkpoint: Checkpoint) -> dict[str, Format]:
     if not scheme:
         return formats
     scales = {"fp8": torch.float32, "mxfp4": torch.uint8}.get(scheme.method, dtype)
-    for path, module in model.named_modules():
-        if isinstance(module, MatrixModule) and module.is_linear and not module.wide:
+    for path, module in model.matrices:
+        if module.is_linear and not module.wide:
             for source in module.sources(path):
                 if len(source.shape) > 1 and (group := scheme.group_of(source.name.removesuffix(".weight"))):
                     format = Quantised(group.codes, *group.block, scales)
@@ -35,14 +34,14 @@ def stored_formats(model: Model, checkpoint: Checkpoint) -> dict[str, Format]:
 def random_tensor(name: str, shape: tuple[int, ...], format: Format, device: torch.device) -> StoredTensor:
     """A matrix's seed is its name and its place in a stack, so every worker draws the same, whatever its share."""
     if not isinstance(format, Quantised):
-        return StoredTensor.whole(name, shape, format, _Drawn(name, shape, format, device).values)
+        return StoredTensor.whole(name, shape, format, _RandomValues(name, shape, format, device).values)
     if format.columns < format.rows and format.per_byte > 1:  # codes are packed along the inputs
         return random_tensor(name, (*shape[:-2], shape[-1], shape[-2]), format.transposed(), device).mT
-    drawn = _Drawn(name, shape, format, device)
+    drawn = _RandomValues(name, shape, format, device)
     return StoredTensor.whole(name, shape, format, drawn.values, drawn.scales)
 
 
-class _Drawn:
+class _RandomValues:
     def __init__(self, name: str, shape: tuple[int, ...], format: Format, device: torch.device) -> None:
         self._name, self._shape, self._format, self._device = name, shape, format, device
         self._last: tuple[Index, Tensor] | None = None

@@ -8,8 +8,7 @@ import torch
 from common.engine.adapters import check_adapter
 from common.engine.backends.formats import Format
 from common.engine.engine import Engine
-from common.engine.layers.linear import MatrixModule
-from common.engine.loading.loader import has_own_head, match_tensors
+from common.engine.loading.matching import has_own_head, match_tensors, unmatched
 from common.engine.loading.stored import StoredTensor
 from common.engine.loading.tensors import tensor_at
 from common.group.updates import LOST_RACE, Coverage
@@ -22,7 +21,7 @@ class LiveEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._model = engine, engine.model
-        # The tensors that are no longer the checkpoint's, and that scores depend on.
+        # The tensors that the last update changed, but for the MTP layer's. The next update must cover them all.
         self._changed: set[str] = set()
 
     def survey(self, items: Sequence[Item]) -> Coverage:
@@ -43,18 +42,7 @@ class LiveEngine:
             raise StartupError("The update has none of the model's tensors.")
         if model.config.tied and has_own_head(model, taken):
             raise StartupError("The model's head is its embedding, but the update has different values for the two.")
-        held = {source.name: module.quantised for path, module in self._matrices for source in module.sources(path)}
-        turned = {source.name for path, each in self._matrices if each.transposed for source in each.sources(path)}
-        for tensor in taken:
-            for source, part in model.sources.match(tensor.name, tensor):
-                if source.write and part.ndim > 1 and (format := held.get(source.name)):
-                    own = part[source.share].mT if source.name in turned else part[source.share]
-                    for matrix in own if own.ndim == 3 else [own]:
-                        for _, piece in matrix.pieces():
-                            piece.read_as(format)
-                elif source.write and not isinstance(part.format, torch.dtype):  # its scales may not be finite
-                    for _, piece in part[source.share].pieces():
-                        piece.read()
+        self._check_quantised(taken)
         missing = next((name for name in model.scoring_sources if name not in formats), "")
         return Coverage([], len(model.scoring_sources), missing)
 
@@ -64,7 +52,7 @@ class LiveEngine:
         if self._changed - formats.keys():
             raise RuntimeError(LOST_RACE)
         self._changed = {name for name in formats if not self._model.only_drafts(name)}
-        retyped = [module.retype(path, engine.device.torch, formats) for path, module in self._matrices]
+        retyped = [module.retype(path, engine.device.torch, formats) for path, module in self._model.matrices]
         for tensor in taken:
             self._model.load(tensor.name, tensor)
         if any(retyped):
@@ -82,15 +70,27 @@ class LiveEngine:
     def unload_adapter(self, digest: str) -> None:
         self._engine.unload_adapter(digest)
 
-    @property
-    def _matrices(self) -> list[tuple[str, MatrixModule]]:
-        return [(path, module) for path, module in self._model.named_modules() if isinstance(module, MatrixModule)]
+    def _check_quantised(self, taken: Sequence[StoredTensor]) -> None:
+        """Finds what would stop a load halfway: a wrong format, or codes and scales that are not finite."""
+        model = self._model
+        held = {source.name: module.quantised for path, module in model.matrices for source in module.sources(path)}
+        transposed = {source.name for path, each in model.matrices if each.transposed for source in each.sources(path)}
+        for tensor in taken:
+            for source, part in model.sources.match(tensor.name, tensor):
+                if source.write and part.ndim > 1 and (format := held.get(source.name)):
+                    own = part[source.share].mT if source.name in transposed else part[source.share]
+                    for matrix in own if own.ndim == 3 else [own]:
+                        for _, piece in matrix.pieces():
+                            piece.read_as(format)
+                elif source.write and not isinstance(part.format, torch.dtype):  # its scales may not be finite
+                    for _, piece in part[source.share].pieces():
+                        piece.read()
 
     def _match(self, tensors: dict[str, StoredTensor]) -> tuple[list[StoredTensor], dict[str, Format]]:
         """Stricter than at start-up: a name that means nothing here is a mistake, unless the checkpoint has such."""
         model = self._model
         taken, formats = match_tensors(model, tensors)
-        for name in model.pairing.pair(tensors).keys() - {tensor.name for tensor in taken}:
+        for name in unmatched(model, tensors, taken):
             if not model.sources.is_spare(name):
                 raise StartupError(f"The model has no tensor {name[:200]}. Use the names that its checkpoint has.")
         return taken, formats

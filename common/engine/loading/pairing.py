@@ -1,6 +1,6 @@
 """A checkpoint has a quantised matrix as two tensors, its codes and its scales. Here they become one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,13 +8,12 @@ from torch import Tensor
 
 from common.engine.backends.formats import FP8, Codes, Format, Quantised
 from common.engine.loading.schemes import Scheme
-from common.engine.loading.stored import Index, StoredTensor, covering
+from common.engine.loading.stored import MISMATCH, Index, StoredTensor, covering
 from splitfill.errors import StartupError
 
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 # Beside packed codes. config.json says the same.
 _SHAPE = ".weight_shape"
-_MISMATCH = "Check that config.json belongs to these weights."
 
 
 class _Suffixes(NamedTuple):
@@ -36,8 +35,6 @@ class Pairing:
 
     def __init__(self, scheme: Scheme | None) -> None:
         self._scheme, self._suffixes = scheme, _SUFFIXES[scheme.method] if scheme else []
-        # What `take` has kept, by name, since its other half has not come.
-        self.waiting: dict[str, StoredTensor] = {}
 
     def pair(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Reads no values. A half without its other stays as it is."""
@@ -55,16 +52,6 @@ class Pairing:
         suffixes = {"", *(suffix for both in self._suffixes for suffix in both)}
         return [tensors[name + suffix] for suffix in suffixes if name + suffix in tensors]
 
-    def take(self, name: str, tensor: Tensor) -> Iterable[StoredTensor]:
-        """For tensors that come one at a time. Gives what is complete with this one."""
-        given, others = StoredTensor.of(name, tensor), list(self.other_halves(name, tensor.dtype))
-        if other := next(filter(self.waiting.__contains__, others), None):
-            return self.pair({name: given, other: self.waiting.pop(other)}).values()
-        if others:
-            self.waiting[name] = StoredTensor.of(name, tensor.clone())  # the caller may use its memory again
-            return ()
-        return self.pair({name: given}).values()
-
     def other_halves(self, name: str, format: Format) -> Iterator[str]:
         """If this is half of a pair, the names that the other may have."""
         for codes, scales in self._suffixes:
@@ -78,18 +65,18 @@ def _join(name: str, codes: StoredTensor, scales: StoredTensor, scheme: Scheme) 
     kind, shape = _unpacked(codes, scales, scheme)
     scale_type = torch.uint8 if scales.format == torch.float8_e8m0fnu else scales.format
     if scale_type not in _SCALE_TYPES or (kind == "e2m1" and scale_type != torch.uint8):
-        raise StartupError(f"{scales.name} is {scales.format}, which {kind} weights cannot have as scales. {_MISMATCH}")
+        raise StartupError(f"{scales.name} is {scales.format}, which {kind} weights cannot have as scales. {MISMATCH}")
     assert isinstance(scale_type, torch.dtype)
     groups = [group for group in scheme.groups if group.codes == kind.replace("e5m2", "e4m3")]
     if not groups:
-        raise StartupError(f"{codes.name} is {kind}, which the quantization_config does not name. {_MISMATCH}")
+        raise StartupError(f"{codes.name} is {kind}, which the quantization_config does not name. {MISMATCH}")
     if len(groups) > 1:
         named = scheme.group_of(name.removesuffix(".weight"))
         groups.sort(key=lambda group: group != named)
     formats = [Quantised(kind, *group.block, scale_type) for group in groups]
     if not (format := next((each for each in formats if _is_grid(scales.shape, each.grid(shape))), None)):
         raise StartupError(
-            f"{scales.name} has shape {scales.shape}, but config.json implies {formats[0].grid(shape)}. {_MISMATCH}"
+            f"{scales.name} has shape {scales.shape}, but config.json implies {formats[0].grid(shape)}. {MISMATCH}"
         )
     grid, column_bytes = format.grid(shape), {"int4": 4, "e2m1": 16}.get(kind, 1)
 
@@ -121,7 +108,7 @@ def _unpacked(codes: StoredTensor, scales: StoredTensor, scheme: Scheme) -> tupl
         return FP8[dtype], shape
     raise StartupError(
         f"{codes.name} has the scales {scales.name}, but is {dtype} of shape {shape}, which {scheme.method} "
-        f"checkpoints do not scale. {_MISMATCH}"
+        f"checkpoints do not scale. {MISMATCH}"
     )
 
 

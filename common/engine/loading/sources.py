@@ -1,4 +1,4 @@
-"""Which of a model's sources a checkpoint's tensor is."""
+"""From the name of a checkpoint's tensor to the `Source`s that write it into the model."""
 
 import re
 from collections import defaultdict
@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from common.engine.layers.base import Loadable, Source
-from common.engine.loading.stored import StoredTensor
+from common.engine.loading.stored import MISMATCH, StoredTensor
 from splitfill.errors import StartupError
 
-# What checkpoints put before the names of the language model's own tensors. A base model's has none of it.
+# What checkpoints may put before the names of the language model's own tensors.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|decoder)\.)+")
 # DDP wraps a model. torch.compile, FSDP and activation checkpoints may also wrap each of its layers.
 _TORCH_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|_orig_mod\.|_(fsdp|checkpoint)_wrapped_module\.")
@@ -33,10 +33,11 @@ class Sources:
     def __init__(self, model: nn.Module, embedding: str) -> None:
         """A model without a head of its own takes the head's tensor for `embedding`."""
         self.by_name: dict[str, list[Source]] = defaultdict(list)
-        self._unused: tuple[str, ...] = ()
+        # How the names begin of tensors that a checkpoint may hold for submodules that the model lacks.
+        self.unused_paths: tuple[str, ...] = ()
         for path, module in model.named_modules():
             if isinstance(module, Loadable):
-                self._unused += tuple(f"{path}.{name}." for name in module.unused)
+                self.unused_paths += tuple(f"{path}.{name}." for name in module.unused)
                 for source in module.sources(path):
                     self.by_name[source.name].append(source)
         self._aliases = {} if HEAD in self.by_name else {HEAD: embedding}
@@ -49,14 +50,12 @@ class Sources:
         for own, part in [(whole, tensor)] if whole in self.by_name else _parts(whole, tensor):
             if own not in self.by_name and self.matters(own):
                 raise StartupError(
-                    f"The checkpoint has {name}, but config.json gives the model no place for it. "
-                    "Check that config.json belongs to these weights."
+                    f"The checkpoint has {name}, but config.json gives the model no place for it. {MISMATCH}"
                 )
             for source in self.by_name.get(own, ()):
                 if part.shape != source.shape:
                     raise StartupError(
-                        f"{name} has shape {tuple(part.shape)}, but config.json implies {source.shape}. "
-                        "Check that config.json belongs to these weights."
+                        f"{name} has shape {tuple(part.shape)}, but config.json implies {source.shape}. {MISMATCH}"
                     )
                 if isinstance(part.format, torch.dtype):
                     _check_plain(name, part.format)
@@ -64,7 +63,7 @@ class Sources:
         return matches
 
     def note_spare(self, names: Iterable[str]) -> None:
-        """The checkpoint's tensors that fill no source."""
+        """Takes the names of the checkpoint's tensors that fill no source. An update may have such tensors too."""
         self._spare_owners = {_owner(unwrapped(name)) for name in names}
 
     def is_spare(self, name: str) -> bool:
@@ -74,7 +73,7 @@ class Sources:
     def matters(self, name: str) -> bool:
         """Whether a tensor of this name would change the scores."""
         name = unwrapped(name)
-        return _owner(name) in self._owners and not _UNUSED.search(name) and not name.startswith(self._unused)
+        return _owner(name) in self._owners and not _UNUSED.search(name) and not name.startswith(self.unused_paths)
 
 
 def _check_plain(name: str, dtype: torch.dtype) -> None:

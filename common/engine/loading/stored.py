@@ -14,6 +14,7 @@ from splitfill.errors import StartupError
 Index: TypeAlias = tuple[int | slice, ...]
 # Gives `tensor[index]`, which is not to be written to.
 Fetch: TypeAlias = Callable[[Index], Tensor]
+MISMATCH = "Check that config.json belongs to these weights."
 # A matrix is read in pieces of about this many weights.
 _PIECE_WEIGHTS = 1 << 19
 # A piece of a transposed one takes a read for each of the file's rows, so it has at least this many columns.

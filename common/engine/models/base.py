@@ -119,13 +119,11 @@ class Model(Module):
     def load(self, name: str, tensor: Tensor | StoredTensor) -> None:
         """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid.
 
-        A tied head and its embedding are two names for one parameter. A quantised matrix changes once both its codes
-        and its scales have come, in either order.
+        A tied head and its embedding are two names for one parameter. A quantised matrix comes as one tensor, from
+        `pairing`.
         """
         if isinstance(tensor, Tensor):
-            for whole in self.pairing.take(name, tensor):
-                self.load(whole.name, whole)
-            return
+            tensor = StoredTensor.of(name, tensor)
         if not (matches := self.sources.match(name, tensor)):
             raise StartupError(f"The model has no tensor {name}. Use the names that its checkpoint has.")
         for source, part in matches:
@@ -146,6 +144,11 @@ class Model(Module):
     @cached_property
     def sources(self) -> Sources:
         return Sources(self, self.embedding_name)
+
+    @property
+    def matrices(self) -> list[tuple[str, MatrixModule]]:
+        """Each with its path."""
+        return [(path, module) for path, module in self.named_modules() if isinstance(module, MatrixModule)]
 
     @property
     def experts(self) -> list[RoutedExperts]:
@@ -188,19 +191,3 @@ class Model(Module):
 
     def _declared(self, attribute: str) -> list[Any]:
         return [getattr(module, attribute) for module in self.modules() if hasattr(module, attribute)]
-
-
-def require(key: str, value: object, *implemented: object) -> None:
-    """A value of None passes."""
-    if value is not None and value not in implemented:
-        raise StartupError(
-            f"config.json has {key} {value!r}, but this family is implemented for "
-            f"{' or '.join(map(repr, implemented))} only. Choose another checkpoint."
-        )
-
-
-def layer_kinds(hf: Any, key: str, *implemented: str) -> list[str]:
-    kinds: list[str] = getattr(hf, key)
-    for kind in kinds:
-        require(key, kind, *implemented)
-    return kinds

@@ -1,10 +1,25 @@
-"""Keys that transformers accepts in the config of any family."""
+"""Refuses the values in transformers' config that a family does not implement."""
 
 from collections.abc import Collection
 from typing import Any
 
-from common.engine.models.base import require
 from splitfill.errors import StartupError
+
+
+def require(key: str, value: object, *implemented: object) -> None:
+    """A value of None passes."""
+    if value is not None and value not in implemented:
+        raise StartupError(
+            f"config.json has {key} {value!r}, but this family is implemented for "
+            f"{' or '.join(map(repr, implemented))} only. Choose another checkpoint."
+        )
+
+
+def layer_kinds(hf: Any, key: str, *implemented: str) -> list[str]:
+    kinds: list[str] = getattr(hf, key)
+    for kind in kinds:
+        require(key, kind, *implemented)
+    return kinds
 
 
 def require_plain_decoder(hf: Any, by_layer: Collection[str] = ()) -> None:

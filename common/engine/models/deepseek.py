@@ -21,8 +21,8 @@ from common.engine.layers.mla import Mla, MlaConfig
 from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, row_sums
 from common.engine.layers.mtp import MtpLayer
 from common.engine.layers.rope import read_rope
-from common.engine.models.base import ModelConfig, layer_kinds, require
-from common.engine.models.checks import require_plain_decoder
+from common.engine.models.base import ModelConfig
+from common.engine.models.checks import layer_kinds, require, require_plain_decoder
 from common.engine.models.llama import PreNormModel
 from common.engine.step import Step
 from splitfill.errors import StartupError

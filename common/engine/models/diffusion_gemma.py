@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Loadable, parameter
 from common.engine.layers.mlp import ExpertsConfig, GatedMlp
-from common.engine.models.base import require
+from common.engine.models.checks import require
 from common.engine.models.gemma import Gemma
 from common.engine.models.gemma4 import Gemma4Config, Gemma4Layer, read_backbone
 from common.engine.step import Step

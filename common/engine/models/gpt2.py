@@ -13,8 +13,8 @@ from common.engine.layers.attention import token_tensor
 from common.engine.layers.base import Module
 from common.engine.layers.linear import Embedding, TransposedLinear
 from common.engine.layers.norm import LayerNorm
-from common.engine.models.base import Model, ModelConfig, require
-from common.engine.models.checks import require_plain_decoder
+from common.engine.models.base import Model, ModelConfig
+from common.engine.models.checks import require, require_plain_decoder
 from common.engine.step import Step
 from splitfill.settings import Settings
 

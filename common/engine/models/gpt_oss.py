@@ -14,8 +14,8 @@ from common.engine.layers.linear import Linear, MatrixModule
 from common.engine.layers.mlp import ExpertsConfig, RoutedExperts, softmax_top_k
 from common.engine.layers.rope import read_rope
 from common.engine.loading.stored import StoredTensor
-from common.engine.models.base import ModelConfig, layer_kinds, require
-from common.engine.models.checks import require_plain_decoder
+from common.engine.models.base import ModelConfig
+from common.engine.models.checks import layer_kinds, require, require_plain_decoder
 from common.engine.models.llama import PreNormModel
 from common.engine.step import Step
 from splitfill.settings import Settings

@@ -15,8 +15,8 @@ from common.engine.layers.linear import Embedding
 from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, softmax_top_k
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import read_rope
-from common.engine.models.base import Model, ModelConfig, layer_kinds, require
-from common.engine.models.checks import require_plain_decoder
+from common.engine.models.base import Model, ModelConfig
+from common.engine.models.checks import layer_kinds, require, require_plain_decoder
 from common.engine.step import Step
 from splitfill.settings import Settings
 

@@ -8,7 +8,8 @@ from common.checkpoint import Checkpoint
 from common.engine.backends.backend import reference_backend
 from common.engine.backends.device import Device
 from common.engine.loading.implied import stored_formats
-from common.engine.loading.loader import build_model, check_tensors
+from common.engine.loading.loader import build_model
+from common.engine.loading.matching import check_tensors
 from common.engine.loading.stored import StoredTensor
 from splitfill import Settings
 from tests.support import published

@@ -85,9 +85,8 @@ def test_a_model_with_random_weights_has_the_formats_of_its_config_and_takes_rea
     engine = engine_of(tmp_path, random_weights=True)
     assert 0.1 < logits_of(engine, PROMPT).std() < 10
     assert bytes_of(engine.model) == pytest.approx(bytes_of(engine_of(quantised).model), rel=0.03)
-    saved = load_file(f"{quantised}/model.safetensors")
-    for index in torch.randperm(len(saved), generator=torch.Generator().manual_seed(0)):
-        engine.model.load(name := list(saved)[index], saved[name])
+    for name, tensor in engine.model.pairing.pair(tensors.open_tensors([Path(quantised, "model.safetensors")])).items():
+        engine.model.load(name, tensor)
     assert_matches(engine, dequantised)
 
 
