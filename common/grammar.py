@@ -8,8 +8,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 # Otherwise a text that the grammar forces could only be spelled with the tokens that the tokenizer would choose.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
-_KEPT = 32
-# llguidance panics at a token of over 1,024 bytes, with its mark. A grammar does without such tokens.
+_CACHED_GRAMMARS = 32
+# llguidance panics at a token of over 1,024 bytes, and adds one to a special token. A grammar allows no longer one.
 _LONGEST_TOKEN = 1023
 
 
@@ -32,7 +32,7 @@ class Grammars:
 
     def __init__(self, token_bytes: Sequence[bytes], special: Collection[int]) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(token_bytes, special)))
-        self._compiled = lru_cache(_KEPT)(self.compile)
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self.compile)
 
     def compile(self, lark: str) -> LLMatcher:
         return LLMatcher(
@@ -40,7 +40,7 @@ class Grammars:
         )
 
     def matcher(self, lark: str) -> LLMatcher:
-        """At the start of the text."""
+        """A new one, at the start of the text."""
         return self._compiled(lark).deep_copy()
 
 

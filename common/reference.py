@@ -25,7 +25,7 @@ class _AsFloat64(nn.Module):
 
 
 def _tokenized(settings: Settings, texts: list[str], messages: list[dict[str, str]]) -> dict[str, Any]:
-    """Also by the files alone, since transformers' classes rebuild a pipeline that may differ from tokenizer.json's."""
+    """By transformers, and by tokenizer.json alone: transformers rebuilds the pipeline, and its ids may differ."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
         settings.model, config=_config(settings), revision=settings.revision, trust_remote_code=False
     )
@@ -72,7 +72,7 @@ def _scaled(codes: Tensor, scales: Tensor, blocks: list[list[int]]) -> Tensor:
 
 
 def _multiplied_out(paths: Iterable[Path], quantization: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Without the engine's code, which is on trial.
+    """Dequantises a checkpoint without the engine's code, since that is what is being verified.
 
     transformers' own way fails on a last block that is cut short, or stretches the others, and it rounds the weights
     of compressed-tensors to the type of their scales.
@@ -85,7 +85,7 @@ def _multiplied_out(paths: Iterable[Path], quantization: dict[str, Any], dtype: 
     tensors = {name: tensor for path in paths for name, tensor in load_state_dict(path).items()}
     for name in [name for name in tensors if name.removesuffix("_packed") + suffix in tensors]:
         codes, whole = tensors.pop(name), name.removesuffix("_packed")
-        if name != whole:  # eight in a word, each plus 8
+        if name != whole:  # eight int4 codes in a word, each stored plus 8
             codes = (codes[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15).flatten(-2) - 8
             tensors.pop(whole + "_shape", None)
         tensors[whole] = _scaled(codes, tensors.pop(whole + suffix), blocks).to(dtype)

@@ -65,7 +65,7 @@ class Visibility(NamedTuple):
 
 
 class FixedVisibility(NamedTuple):
-    """A Visibility in tensors that are only read when attention runs."""
+    """A Visibility on the device. A graph keeps these tensors, and each replay reads what they hold by then."""
 
     first_keys: Tensor
     key_stops: Tensor
@@ -99,6 +99,7 @@ def rows_by_adapter(runs: Iterable[tuple[str, int]], device: Device) -> AdapterR
 
 
 def causal(sequences: Sequence[SequenceRows], page_tokens: int, window: int) -> Visibility:
+    """Each row sees the positions up to its own, or the last `window` of them."""
     key_stops = flatten([sequence.local_positions for sequence in sequences]) + 1
     first_keys = np.maximum(key_stops - window, 0) if window else np.zeros_like(key_stops)
     return Visibility(first_keys, key_stops, *_join_tables(sequences, page_tokens, window), page_tokens)

@@ -28,17 +28,12 @@ class Engine:
     ) -> None:
         """With `graph_tokens`, small steps on contexts of up to that length run as graphs, if the device has any."""
         self.backend, self.device, self.model, self.pool = backend, backend.device, model, pool
-        # Grows with every layer and head tile that runs.
+        # Grows with every layer and head tile that runs, by which a slow step is told from a stuck one.
         self.progress = 0
         self._adapters: set[str] = set()
         self._graph_tokens = graph_tokens if backend.device.graph_rows and model.capturable else 0
         self._graphs = self._capture()
         self.head = Head(backend, model.head_matrix, model.config.logit_cap, self.advance, fused_head, model.head_bias)
-
-    def bind_weights(self) -> None:
-        """After matrices have moved, as one does that takes another type."""
-        self._graphs = self._capture()
-        self.head.bind(self.model.head_matrix)
 
     def forward(
         self,
@@ -58,16 +53,6 @@ class Engine:
             return self._graphs.forward(sequences, tokens)
         return self.model(tokens, self.step(sequences, peers, exchange=exchange))
 
-    def load_adapter(self, digest: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
-        """Between steps. Nothing stays mapped to the file."""
-        attach_adapter(self.model, digest, config, tensors)
-        self._adapters.add(digest)
-
-    def unload_adapter(self, digest: str) -> None:
-        """Between steps. No later step may name it."""
-        detach_adapter(self.model, digest)
-        self._adapters.discard(digest)
-
     def step(
         self,
         sequences: Sequence[SequenceRows],
@@ -80,13 +65,31 @@ class Engine:
     def exchange(
         self, peers: Collectives | None, rows: Sequence[int], adapters: Iterable[tuple[str, int]] = ()
     ) -> RowExchange | None:
-        """For a step in which the ranks own that many rows, if they have divided the weights.
+        """For a step in which each rank owns so many `rows`. None unless the ranks have divided the weights.
 
         `adapters` has the adapter and the length of each run of those rows, rank by rank.
         """
         if not (peers and self.model.sharded):
             return None
         return RowExchange(peers, rows, self.device, rows_by_adapter(adapters, self.device))
+
+    def advance(self) -> None:
+        self.progress += 1
+
+    def bind_weights(self) -> None:
+        """After an update has reallocated a matrix: graphs and the head still have its old address."""
+        self._graphs = self._capture()
+        self.head.bind(self.model.head_matrix)
+
+    def load_adapter(self, digest: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+        """Between steps. Nothing stays mapped to the file."""
+        attach_adapter(self.model, digest, config, tensors)
+        self._adapters.add(digest)
+
+    def unload_adapter(self, digest: str) -> None:
+        """Between steps. No later step may name it."""
+        detach_adapter(self.model, digest)
+        self._adapters.discard(digest)
 
     def identity(self, checkpoint: Checkpoint, settings: Settings, pages: int, page_tokens: int) -> Identity:
         layout, shards = self.pool.layout, self.model.dense_shards
@@ -106,6 +109,3 @@ class Engine:
     def _capture(self) -> Graphs | None:
         longest = self._graph_tokens
         return Graphs(self.model, self.pool, self.backend, longest, self.advance) if longest else None
-
-    def advance(self) -> None:
-        self.progress += 1

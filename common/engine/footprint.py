@@ -38,7 +38,7 @@ class Footprint:
         self.most_bytes = cache(self._most_bytes)
 
     def model(self, shard: Shard, role: str = "") -> Model:
-        """Without a `role`, as a server that only scores has it."""
+        """Without a `role` it has no MTP layer, as in a server that only scores."""
         return build_model(self._checkpoint, self._ops, self._settings, shard, role)
 
     def rank_bytes(self, shard: Shard, role: str = "") -> int:
@@ -51,7 +51,7 @@ class Footprint:
         return self._bytes[shapes]
 
     def _most_bytes(self, shards: int, role: str = "") -> int:
-        """The last rank has a largest share."""
+        """No rank has a larger share than the last."""
         return self.rank_bytes(Shard(shards - 1, shards), role)
 
     def fewest_shards(self, room_bytes: int) -> int | None:
@@ -64,12 +64,12 @@ class Footprint:
 
 
 def check_weights_fit(assignment: Assignment, role: str, checkpoint: Checkpoint, backend: Backend) -> None:
-    """Before any is downloaded."""
+    """Before any weights are downloaded."""
     settings, on_card = assignment.settings, backend.device.is_card
     footprint = Footprint(checkpoint, settings, backend.ops.dtype, on_card)
     room = backend.device.spare_bytes() if on_card else psutil.virtual_memory().total
     unquantised = 4 * sum(math.prod(own.shape) for own in footprint.model(Shard(), role).parameters())
-    if unquantised * assignment.local_count <= room:  # which spares most starts the exact count
+    if unquantised * assignment.local_count <= room:  # it fits even in float32, so the exact count is not needed
         return
     if on_card:
         sharers = card_share(assignment, torch.cuda.device_count()).sharers

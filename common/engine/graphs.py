@@ -11,7 +11,7 @@ from torch import Tensor
 from common.cache.pages import StatePages
 from common.cache.state import RECURRENT, WHOLE
 from common.engine.backends.backend import Backend
-from common.engine.backends.reference.attention import Attention, AttentionOps, Selection
+from common.engine.backends.reference.attention import AttentionOps, AttentionPlan, Selection
 from common.engine.backends.reference.delta_rule import Segments
 from common.engine.batch import FixedVisibility, Indexes, SequenceRows, causal
 from common.engine.models.base import Model
@@ -39,7 +39,7 @@ class _FixedStep(Step):
         self._seen, self._ops, self._longest = seen, ops, longest
         self._recurrence = Recurrence(pool, segments)
 
-    def _plan(self, window: int) -> Attention:
+    def _plan(self, window: int) -> AttentionPlan:
         return self._ops.plan_fixed(self._seen[window])
 
     def _plan_selection(self) -> Selection:

@@ -10,7 +10,7 @@ import torch
 
 from common.cache.pages import Shard
 from common.checkpoint import Checkpoint
-from common.engine.backends.backend import Backend, CardLimits, reference_backend
+from common.engine.backends.backend import Backend, CardLimits, card_dtype, reference_backend
 from common.engine.backends.cuda.sharing import CardShare
 from common.engine.backends.device import Device
 from common.engine.footprint import Footprint
@@ -45,7 +45,7 @@ class Planner:
     def __init__(self, assignment: Assignment, kv_tokens: KvTokens, role: str) -> None:
         self._assignment, self._kv_tokens, settings = assignment, kv_tokens, assignment.settings
         self._role = role
-        self._dtype = getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype)
+        self._dtype = card_dtype(settings.dtype)
         self._checkpoint = Checkpoint(settings)
         self._footprint = Footprint(self._checkpoint, settings, self._dtype)
 

@@ -10,7 +10,7 @@ from common.cache.pages import Shard
 from common.cache.state import WHOLE
 from common.engine.backends.backend import Backend
 from common.engine.backends.index_keys import IndexKeys, Search
-from common.engine.backends.reference.attention import Attention, Selection
+from common.engine.backends.reference.attention import AttentionPlan, Selection
 from common.engine.batch import AdapterRows, SequenceRows, Visibility, causal, flatten, rows_by_adapter
 from common.engine.pool import KvPool, unpack
 from common.engine.recurrence import Recurrence, Rule, plan_recurrence
@@ -30,19 +30,19 @@ class Step(ABC):
     def __init__(self, pool: KvPool, positions: Tensor, slots: dict[int, Tensor], advance: Callable[[], None]) -> None:
         """`slots` are by window."""
         self._pool, self.positions, self._slots, self._advance = pool, positions, slots, advance
-        # By RoPE, so that layers that rotate alike compute their angles once.
+        # Cosines and sines by RoPE config, so that layers that rotate alike compute them once.
         self.rotations: dict[object, Tensor] = {}
         # The keys that the last indexer selected, for layers that have none.
         self.selected: Tensor | None = None
         self.adapters: AdapterRows = {}
-        self._attention: dict[int, Attention] = {}
+        self._attention: dict[int, AttentionPlan] = {}
         self._selection: Selection | None = None
         self._recurrence: Recurrence | None = None
         self._exchange: RowExchange | None = None
 
     @property
     def exchange(self) -> RowExchange:
-        """The way to weights that the group has divided."""
+        """Takes rows to the feed-forward weights that the group has divided, and back."""
         assert self._exchange
         return self._exchange
 
@@ -62,7 +62,7 @@ class Step(ABC):
         kv = self.context(layer)["kv"]
         return self.attention(layer)(queries, kv, scale, cap, sinks) if len(queries) else queries.flatten(1)
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionPlan:
         """For tensors of the layer's `context`. The step must have rows."""
         window = self._pool.layout.layers[layer].window
         if window not in self._attention:
@@ -81,7 +81,7 @@ class Step(ABC):
         return self._recurrence(layer, x, rule, width)
 
     @abstractmethod
-    def _plan(self, window: int) -> Attention: ...
+    def _plan(self, window: int) -> AttentionPlan: ...
 
     @abstractmethod
     def _plan_selection(self) -> Selection: ...
@@ -122,7 +122,7 @@ class PackedStep(Step):
             return own
         return unpack(self._gathered.layer(layer), self._pool.layout.layers[layer])
 
-    def _plan(self, window: int) -> Attention:
+    def _plan(self, window: int) -> AttentionPlan:
         return self._ops.plan(self._mask(self._sequences, self._page_tokens, window))
 
     def _plan_selection(self) -> Selection:

@@ -55,6 +55,12 @@ class Backend(NamedTuple):
     limits: Limits
 
 
+def card_dtype(flag: str) -> torch.dtype:
+    """What --dtype means on a GPU."""
+    dtype: torch.dtype = getattr(torch, "bfloat16" if flag == "auto" else flag)
+    return dtype
+
+
 def reference_backend(device: Device, dtype: torch.dtype) -> Backend:
     ops = Operators(dtype, GemmOps(device, dtype), RowwiseOps(), AttentionOps(device), LogitOps(device), DeltaRuleOps())
     return Backend(device, ops, Limits())

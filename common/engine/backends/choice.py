@@ -6,7 +6,7 @@ import os
 import psutil
 import torch
 
-from common.engine.backends.backend import Backend
+from common.engine.backends.backend import Backend, card_dtype
 from common.engine.backends.cpu import bfloat16_backend, cpu_backend
 from common.engine.backends.cuda.sharing import card_share
 from splitfill._container import cpus
@@ -21,7 +21,7 @@ def open_backend(assignment: Assignment, role_processes: int, same_bits: bool) -
     With `same_bits`, a card gives up speed so that a row's bits do not depend on its batch.
     """
     settings = assignment.settings
-    if uses_card(assignment):
+    if settings.device != "cpu" and torch.cuda.is_available():
         return _open_card(assignment, same_bits)
     if settings.device == "cuda":
         raise StartupError(
@@ -34,10 +34,6 @@ def open_backend(assignment: Assignment, role_processes: int, same_bits: bool) -
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, _cores() // max(1, min(role_processes, assignment.local_count))))
     return bfloat16_backend() if settings.dtype == "bfloat16" else cpu_backend(needs_same_bits=settings.same_bits)
-
-
-def uses_card(assignment: Assignment) -> bool:
-    return assignment.settings.device != "cpu" and torch.cuda.is_available()
 
 
 def _open_card(assignment: Assignment, same_bits: bool) -> Backend:
@@ -57,7 +53,7 @@ def _open_card(assignment: Assignment, same_bits: bool) -> Backend:
         )
     from common.engine.backends.cuda.card import open_card
 
-    return open_card(share, getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype), same_bits)
+    return open_card(share, card_dtype(settings.dtype), same_bits)
 
 
 def _cores() -> int:

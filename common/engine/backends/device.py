@@ -61,7 +61,7 @@ class Device:
         return lambda: None
 
     def mark(self) -> Any:
-        """The moment at which all that was launched before is over."""
+        """A timing event, which is reached when all that was launched before is over."""
         return time.perf_counter()
 
     def seconds_between(self, earlier: Any, later: Any) -> float | None:
@@ -76,12 +76,12 @@ class Device:
         """A side stream that starts at once. Later work waits for it."""
         return nullcontext()
 
-    def apart(self) -> AbstractContextManager[None]:
+    def independent(self) -> AbstractContextManager[None]:
         """A side stream that starts at once, and that no other waits for."""
         return nullcontext()
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        """Keeps the memory of a tensor from another stream until the current one has read it."""
+        """For a tensor that another stream allocated: keeps its memory until the current one has read it."""
         return tensor
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:

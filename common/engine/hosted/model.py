@@ -46,7 +46,7 @@ class Hosted(Model):
     def __init__(self, ops: Operators, config: HostedConfig) -> None:
         super().__init__(ops, config)
         self._ops, self.lm_head = ops, None
-        with refusing(config.hf.model_type):
+        with _refusing(config.hf.model_type):
             self._decoder = decoder = Decoder(build(config.hf, ops.dtype, config.tied))
         self._held = hold_weights(ops, decoder.model)
         self.held = nn.ModuleList(self._held)
@@ -75,7 +75,7 @@ class Hosted(Model):
 
     @torch.inference_mode()
     def examine(self, backend: Backend) -> list[str]:
-        with refusing(self.config.hf.model_type):
+        with _refusing(self.config.hf.model_type):
             batch_variant = self._probe(backend)
         return ["GPU kernels"] if backend.device.is_card else batch_variant
 
@@ -141,7 +141,7 @@ class Hosted(Model):
 
 
 @contextmanager
-def refusing(model_type: str) -> Iterator[None]:
+def _refusing(model_type: str) -> Iterator[None]:
     try:
         yield
     except (StartupError, torch.OutOfMemoryError):

@@ -16,8 +16,8 @@ from common.engine.backends.reference.gemm import GemmOps, Matrix
 from common.engine.batch import AdapterRows
 from common.engine.hosted.errors import UnsupportedError
 from common.engine.layers.base import Loadable, Source, parameter
-from common.engine.layers.linear import MatrixModule
 from common.engine.layers.lora import add_low_rank
+from common.engine.layers.matrix import MatrixModule
 from common.engine.loading.sources import unwrapped
 
 # The tensors of an experts module that hold a matrix for each expert, and how many products each fuses.
@@ -165,10 +165,10 @@ def hold_weights(ops: Operators, model: Any) -> list[HeldMatrix | HeldTensor]:
     return held
 
 
-def mix_experts(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def mix_experts(experts: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """The forward pass of transformers' stacked experts."""
     if experts.has_bias or getattr(experts, "has_post_expert_norm", False):
         raise UnsupportedError("its experts have biases or norms")
     first, gate = (experts.gate_up_proj, experts._apply_gate) if experts.has_gate else (experts.up_proj, experts.act_fn)
-    mixed: Tensor = first.gemm.experts(x, chosen, shares.float(), first.matrix, gate, experts.down_proj.matrix)
+    mixed: Tensor = first.gemm.experts(x, topk_ids, topk_weights.float(), first.matrix, gate, experts.down_proj.matrix)
     return mixed

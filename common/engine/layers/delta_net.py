@@ -11,7 +11,7 @@ from common.cache.state import RecurrentState
 from common.engine.backends.backend import Operators
 from common.engine.backends.reference.delta_rule import DeltaShape, DeltaWeights, Segments
 from common.engine.layers.base import Loadable, Source, parameter
-from common.engine.layers.linear import Linear, Rows
+from common.engine.layers.linear import Linear, OutputRun
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.regrouped import RegroupedLinear, by_head
 from common.engine.loading.stored import StoredTensor
@@ -77,7 +77,7 @@ def _widths(shape: DeltaShape) -> tuple[int, int, int]:
     return shape.key_dim, shape.key_dim, shape.group * shape.value_dim
 
 
-def _projections(config: DeltaNetConfig) -> tuple[list[Rows], list[Rows]]:
+def _projections(config: DeltaNetConfig) -> tuple[list[OutputRun], list[OutputRun]]:
     """Where a checkpoint has the rule's inputs, which we keep key head by key head, and the output's gates."""
     heads, shape = config.key_heads, config.shape
     values = shape.group * shape.value_dim
@@ -87,7 +87,9 @@ def _projections(config: DeltaNetConfig) -> tuple[list[Rows], list[Rows]]:
     else:
         (gates,), parts, first = by_head("in_proj_z", heads, values), [], 0
         for width in _widths(shape):
-            parts.append([Rows("in_proj_qkv", heads * shape.channels, first + width * h, width) for h in range(heads)])
+            parts.append(
+                [OutputRun("in_proj_qkv", heads * shape.channels, first + width * h, width) for h in range(heads)]
+            )
             first += heads * width
         parts += [*by_head("in_proj_b", heads, shape.group), *by_head("in_proj_a", heads, shape.group)]
     return [rows for head in zip(*parts, strict=True) for rows in head], gates

@@ -13,8 +13,9 @@ from common.engine.batch import AdapterRows
 from common.engine.layers.attention import token_tensor
 from common.engine.layers.base import Loadable, Source
 from common.engine.layers.indexer import Indexer, IndexerConfig
-from common.engine.layers.linear import FusedLinear, Linear, MatrixModule, sibling
+from common.engine.layers.linear import FusedLinear, Linear, sibling
 from common.engine.layers.lora import Factors, add_low_rank
+from common.engine.layers.matrix import MatrixModule
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import Rope, RopeConfig
 from common.engine.loading.stored import StoredTensor
@@ -45,7 +46,7 @@ class Mla(Loadable):
     """A token stores one latent for all heads. Keys and values are never expanded from it: each head's key
     matrix is absorbed into its query, and its value matrix is applied to the mixed latents."""
 
-    # Like those of a wide matrix, its products by head are rounded by the batch on a GPU.
+    # For `Model.has_wide_products`: on a GPU, the rounding of its products by head depends on the batch too.
     wide = True
 
     def __init__(self, ops: Operators, config: MlaConfig, hidden_size: int, layer: int) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import Linear, MatrixModule
+from common.engine.layers.linear import Linear
+from common.engine.layers.matrix import MatrixModule
 from common.engine.layers.mla import Mla
 from common.engine.layers.norm import RMSNorm
 from common.engine.step import Step

@@ -6,21 +6,21 @@ from itertools import accumulate
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Source
-from common.engine.layers.linear import Linear, Rows, sibling
+from common.engine.layers.linear import Linear, OutputRun, sibling
 from common.engine.loading.stored import StoredTensor
 
 
-def by_head(projection: str, heads: int, *widths: int) -> list[list[Rows]]:
+def by_head(projection: str, heads: int, *widths: int) -> list[list[OutputRun]]:
     """The projection has parts of these widths for one head after another. Gives each part's rows, by head."""
     stride = sum(widths)
     return [
-        [Rows(projection, heads * stride, head * stride + first, width) for head in range(heads)]
+        [OutputRun(projection, heads * stride, head * stride + first, width) for head in range(heads)]
         for first, width in zip(accumulate(widths, initial=0), widths, strict=False)
     ]
 
 
 class RegroupedLinear(Linear):
-    def __init__(self, ops: Operators, inputs: int, runs: Sequence[Rows], bias: bool = False) -> None:
+    def __init__(self, ops: Operators, inputs: int, runs: Sequence[OutputRun], bias: bool = False) -> None:
         super().__init__(ops, inputs, sum(run.length for run in runs), bias)
         self._runs = runs
 
@@ -30,7 +30,7 @@ class RegroupedLinear(Linear):
             if self.bias is not None:
                 yield Source(sibling(path, f"{name}.bias"), (total,), partial(self._take, name))
 
-    def _output_runs(self, path: str) -> Sequence[Rows]:
+    def _output_runs(self, path: str) -> Sequence[OutputRun]:
         return self._runs
 
     def _row_cuts(self) -> Iterable[int]:

@@ -14,8 +14,9 @@ from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import LmHead, MatrixModule
-from common.engine.layers.mlp import GatedMlp, RoutedExperts
+from common.engine.layers.matrix import LmHead, MatrixModule
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import RoutedExperts
 from common.engine.layers.mtp import MtpLayer
 from common.engine.loading.pairing import Pairing
 from common.engine.loading.schemes import Scheme
@@ -52,7 +53,7 @@ class Model(Module):
     def __init__(self, ops: Operators, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # Names the weights that every rank holds. The divided ones add a share from each rank.
+        # The checksum of the weights that every rank holds, and this rank's part of that of the divided ones.
         self.version, self.version_share = "", 0
         self.pairing = Pairing(config.scheme)
         # Whether its steps need an exchange of rows, and into how many parts its dense MLPs are cut.
@@ -76,12 +77,12 @@ class Model(Module):
         return cast(MtpLayer, self.get_submodule(self.mtp_path)) if self.mtp_path else None
 
     def only_drafts(self, name: str) -> bool:
-        """Whether a tensor is that layer's, and so changes no score."""
+        """Whether a tensor is the MTP layer's, and so changes no score."""
         return bool(self.mtp_path) and unwrapped(name).startswith(f"{self.mtp_path}.")
 
     @cached_property
     def scoring_sources(self) -> list[str]:
-        """The names that make a whole model."""
+        """The names of all its tensors but the MTP layer's."""
         return [name for name in self.sources.by_name if not self.only_drafts(name)]
 
     def keep_share(self, shard: Shard) -> None:
@@ -138,7 +139,7 @@ class Model(Module):
             )
 
     def examine(self, backend: Backend) -> list[str]:
-        """Runs once it has weights, and may refuse them. Names the operators in it that lack the same bits."""
+        """Runs once it has weights, and may refuse them. Names its operators that are not batch-invariant."""
         return []
 
     @cached_property
@@ -190,4 +191,5 @@ class Model(Module):
         return any(self._declared("wide"))
 
     def _declared(self, attribute: str) -> list[Any]:
+        """The attribute of every module that has it, in the order of the layers."""
         return [getattr(module, attribute) for module in self.modules() if hasattr(module, attribute)]

@@ -18,7 +18,8 @@ from common.engine.layers.base import Module, Source, parameter
 from common.engine.layers.indexer import IndexerConfig
 from common.engine.layers.linear import Linear
 from common.engine.layers.mla import Mla, MlaConfig
-from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, row_sums
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import Experts, ExpertsConfig, row_sums
 from common.engine.layers.mtp import MtpLayer
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import ModelConfig
@@ -149,15 +150,15 @@ class _Moe(Module):
     def _route(self, affinities: Tensor) -> tuple[Tensor, Tensor]:
         """A row takes its experts from the few groups whose two best score highest."""
         config = self._config
-        # The bias balances the load: it sways the choice, but not the shares.
+        # The bias balances the load: it sways the choice, but not the weights.
         biased = torch.unflatten(affinities + self.gate.e_score_correction_bias, 1, (config.groups, -1))
         kept = biased.topk(2).values.sum(2).topk(config.kept_groups).indices
         closed = ~F.one_hot(kept, config.groups).any(1)
-        chosen = biased.masked_fill_(closed[:, :, None], -math.inf).flatten(1).topk(config.experts.per_token).indices
-        shares = affinities.gather(1, chosen)
+        topk_ids = biased.masked_fill_(closed[:, :, None], -math.inf).flatten(1).topk(config.experts.per_token).indices
+        topk_weights = affinities.gather(1, topk_ids)
         if config.experts.normalise:
-            shares /= row_sums(shares) + 1e-20
-        return chosen, shares * config.scale
+            topk_weights /= row_sums(topk_weights) + 1e-20
+        return topk_ids, topk_weights * config.scale
 
 
 class _Router(Linear):

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from common.engine.backends.backend import Operators
 from common.engine.layers.base import Loadable, parameter
-from common.engine.layers.mlp import ExpertsConfig, GatedMlp
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import ExpertsConfig
 from common.engine.models.checks import require
 from common.engine.models.gemma import Gemma
 from common.engine.models.gemma4 import Gemma4Config, Gemma4Layer, read_backbone

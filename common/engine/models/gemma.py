@@ -11,7 +11,7 @@ from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import Embedding
+from common.engine.layers.matrix import Embedding
 from common.engine.layers.mlp import GatedMlp
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import RopeConfig, read_rope

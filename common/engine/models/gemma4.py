@@ -9,8 +9,10 @@ from torch import Tensor
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import SharedKvAttention
 from common.engine.layers.base import Loadable, Module, parameter
-from common.engine.layers.linear import Embedding, Linear
-from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, softmax_top_k
+from common.engine.layers.linear import Linear
+from common.engine.layers.matrix import Embedding
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import Experts, ExpertsConfig, router, softmax_top_k
 from common.engine.layers.norm import RMSNorm
 from common.engine.models.checks import require_plain_decoder
 from common.engine.models.gemma import FULL, Gemma, GemmaConfig, GemmaLayer, read_attention, read_sizes
@@ -123,8 +125,8 @@ class _Router(Loadable):
 
     def route(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         normed = self._rowwise.rms_norm(x, self.scale * self._config.hidden_size**-0.5, self._config.norm_eps)
-        chosen, shares = softmax_top_k(self.proj(normed, step.adapters), self._experts)
-        return chosen, shares * self.per_expert_scale[chosen]
+        topk_ids, topk_weights = softmax_top_k(self.proj(normed, step.adapters), self._experts)
+        return topk_ids, topk_weights * self.per_expert_scale[topk_ids]
 
 
 def read_backbone(hf: Any, experts: ExpertsConfig | None, global_values_are_keys: bool) -> Gemma4Config:

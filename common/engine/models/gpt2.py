@@ -11,7 +11,8 @@ from common.engine.backends.backend import Operators
 from common.engine.backends.reference.rowwise import Activation
 from common.engine.layers.attention import token_tensor
 from common.engine.layers.base import Module
-from common.engine.layers.linear import Embedding, TransposedLinear
+from common.engine.layers.linear import TransposedLinear
+from common.engine.layers.matrix import Embedding
 from common.engine.layers.norm import LayerNorm
 from common.engine.models.base import Model, ModelConfig
 from common.engine.models.checks import require, require_plain_decoder

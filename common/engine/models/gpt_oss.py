@@ -10,8 +10,9 @@ from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
 from common.engine.layers.base import Module, Source, parameter
-from common.engine.layers.linear import Linear, MatrixModule
-from common.engine.layers.mlp import ExpertsConfig, RoutedExperts, softmax_top_k
+from common.engine.layers.linear import Linear
+from common.engine.layers.matrix import MatrixModule
+from common.engine.layers.moe import ExpertsConfig, RoutedExperts, softmax_top_k
 from common.engine.layers.rope import read_rope
 from common.engine.loading.stored import StoredTensor
 from common.engine.models.base import ModelConfig
@@ -98,9 +99,11 @@ class _Experts(RoutedExperts):
         self.gate_up_proj_bias = parameter(len(own), 2 * inner, dtype=ops.dtype)
         self.down_proj_bias = parameter(len(own), hidden, dtype=ops.dtype)
 
-    def _mix(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def _mix(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         mlp = self.gate_up_proj.matrix, self._swiglu, self.down_proj.matrix
-        return self._ops.gemm.experts(x, chosen, shares, *mlp, biases=(self.gate_up_proj_bias, self.down_proj_bias))
+        return self._ops.gemm.experts(
+            x, topk_ids, topk_weights, *mlp, biases=(self.gate_up_proj_bias, self.down_proj_bias)
+        )
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up[:, ::2].clamp(max=self._limit), gate_up[:, 1::2].clamp(-self._limit, self._limit)

@@ -11,8 +11,9 @@ from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
 from common.engine.layers.base import Module
-from common.engine.layers.linear import Embedding
-from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, softmax_top_k
+from common.engine.layers.matrix import Embedding
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import Experts, ExpertsConfig, router, softmax_top_k
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import read_rope
 from common.engine.models.base import Model, ModelConfig

@@ -10,8 +10,10 @@ from common.engine.backends.reference.delta_rule import DeltaShape
 from common.engine.layers.attention import Attention, AttentionConfig
 from common.engine.layers.base import Module
 from common.engine.layers.delta_net import DeltaNetConfig, GatedDeltaNet
-from common.engine.layers.linear import Embedding, Linear
-from common.engine.layers.mlp import Experts, ExpertsConfig, GatedMlp, router, softmax_top_k
+from common.engine.layers.linear import Linear
+from common.engine.layers.matrix import Embedding
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import Experts, ExpertsConfig, router, softmax_top_k
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.regrouped import RegroupedLinear, by_head
 from common.engine.layers.rope import read_rope

@@ -40,14 +40,18 @@ class Constraint:
     def __init__(self, job: Job, vocab_size: int, grammars: Grammars | None) -> None:
         self._job, self._vocab_size, self._grammars, sampling = job, vocab_size, grammars, job.sampling
         suppressed = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
-        self._ever = _allowed(sampling.allowed_ids, vocab_size) & ~_bitmap(suppressed, vocab_size)
+        self._always_allowed = _allowed(sampling.allowed_ids, vocab_size) & ~_bitmap(suppressed, vocab_size)
         self._stops = _bitmap(sampling.stop_ids, vocab_size)
         self._word_ends = _word_ends(sampling.bad_words)
         self._output: list[int] = []
         self._matcher: LLMatcher | None = None
 
     def restrict(self, draws: Sequence[Readout], last_token: int) -> list[Readout]:
-        """The first draw follows `last_token`, which the log may still lack. Each other follows a draft."""
+        """Gives each of a step's draws its bitmask, or a fault.
+
+        The first draw follows `last_token`, which the log may still lack. Each other follows a draft, and the drafts
+        are rolled back before this returns.
+        """
         log, position, output = draws[0].tokens, draws[0].positions.start, self._output
         known = self._job.prompt_length + len(output)
         new = [*log[known : position - 1].tolist(), last_token] if known < position else []
@@ -55,11 +59,11 @@ class Constraint:
         if self._job.sampling.grammar and self._matcher is None:
             assert self._grammars, "the router refuses a grammar without a tokenizer"
             self._matcher, new = self._grammars.matcher(self._job.sampling.grammar), output
-        if not self._take(new):  # also after a stop token, in a step that overlaps the choice's last
+        if not self._consume(new):  # a stop token is refused too, if a step was launched before it was read
             return [self._refused(draw) for draw in draws]
         restricted, drafted = [self._restricted(draws[0])], 0
         for draw, draft in zip(draws[1:], log[position:][: len(draws) - 1].tolist(), strict=True):
-            if not self._take([draft]):
+            if not self._consume([draft]):
                 break
             output.append(draft)
             drafted += 1
@@ -67,18 +71,19 @@ class Constraint:
         restricted += map(self._refused, draws[len(restricted) :])
         del output[len(output) - drafted :]
         if self._matcher and len(draws) > 1 and (self._matcher.is_error() or not self._matcher.rollback(drafted)):
-            self._matcher = None  # a limit that a draft ran into is no fault of the choice
+            self._matcher = None  # a draft ran into a limit, so the next call replays the output on a new matcher
         return restricted
 
-    def _take(self, tokens: list[int]) -> bool:
+    def _consume(self, tokens: list[int]) -> bool:
         return not (self._matcher and tokens) or self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def _restricted(self, draw: Readout) -> Readout:
-        allowed, output = self._ever.copy(), self._output
+        allowed, output = self._always_allowed.copy(), self._output
         if self._matcher:
-            fitting = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            may_end = fitting[self._vocab_size >> 3] >> (self._vocab_size & 7) & 1
-            allowed &= fitting | self._stops if may_end else fitting
+            by_grammar = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            # The bit after the last id says that the text may end. Then the request's stop tokens are allowed.
+            may_end = by_grammar[self._vocab_size >> 3] >> (self._vocab_size & 7) & 1
+            allowed &= by_grammar | self._stops if may_end else by_grammar
         if len(output) < self._job.sampling.min_tokens:
             allowed &= ~self._stops
         for length, ends in self._word_ends.items():
@@ -94,7 +99,7 @@ class Constraint:
             fault = f"The grammar fails {where}: {error_of(self._matcher)}. Simplify it."
         else:
             fault = f"No token can follow {where}. Loosen the grammar, allowed_token_ids, bad_words or min_tokens."
-        return draw._replace(allowed=np.zeros_like(self._ever), fault=fault)
+        return draw._replace(allowed=np.zeros_like(self._always_allowed), fault=fault)
 
 
 def _bitmap(ids: Collection[int], vocab_size: int) -> Bitmap:

@@ -129,17 +129,18 @@ class Head:
         return max(1, self.scratch_bytes // row_bytes)
 
     def _reduce(self, logits: Tensor, block: list[Readout], last_tokens: Tensor | None, output: HeadOutput) -> None:
+        """Scores a block's tokens. With `last_tokens` the block is of draws, so it samples them first."""
         device, wanted, bitmaps = self._device, _union(block), None
         columns = wanted.without_mask
         if last_tokens is None:
             targets = device.to_device(_known_tokens(block))
         else:
-            targets, shaped = sample(self._backend, logits, block, last_tokens)
+            targets, processed = sample(self._backend, logits, block, last_tokens)
             output.drawn.append(targets)
-            if shaped is not None and wanted.mask:
-                bitmaps = device.to_host(survivors(shaped))
-            if shaped is not None and any(as_sampled := [readout.scoring.as_sampled for readout in block]):
-                logits = torch.where(device.to_device(np.array(as_sampled))[:, None], shaped, logits)
+            if processed is not None and wanted.mask:
+                bitmaps = device.to_host(survivors(processed))
+            if processed is not None and any(as_sampled := [readout.scoring.as_sampled for readout in block]):
+                logits = torch.where(device.to_device(np.array(as_sampled))[:, None], processed, logits)
         if any(readout.scoring.temperature != 1 for readout in block):
             temperatures = [np.full(len(each.rows), each.scoring.temperature, np.float32) for each in block]
             temper(logits, device.to_device(np.concatenate(temperatures))[:, None])

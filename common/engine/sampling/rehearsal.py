@@ -1,4 +1,4 @@
-"""Jobs that take every path through the head. A card runs them before it serves, which compiles its kernels."""
+"""Warm-up jobs that use every kernel of the head. A card runs them before it serves, which compiles those."""
 
 from collections.abc import Iterator
 

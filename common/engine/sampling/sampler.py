@@ -3,9 +3,7 @@
 import hashlib
 import math
 import struct
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from common.engine.backends.backend import Backend
 from common.engine.backends.reference.logits import masses
+from common.engine.sampling.processors import edits_logits, process_logits
 from common.engine.sampling.readout import Readout
 from common.engine.sampling.scores import scratch_bytes, temper
 from common.protocol.jobs import Sampling
@@ -23,7 +22,6 @@ from common.protocol.records import Columns
 SMALL_TOP_K = 128
 # The temporaries of work on the whole vocabulary, in rows of logits.
 _COPIES = 8
-_ADDENDS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 
 
 def sample(
@@ -31,24 +29,25 @@ def sample(
 ) -> tuple[Tensor, Tensor | None]:
     """Draws a token from each row, or -1 from one that is not finite, and leaves `logits` as they are.
 
-    If any draw's scores or mask must show them, it also returns the logits that each token was drawn from.
+    If any draw's scores or mask need them, it also returns the processed logits, which the tokens were drawn from.
     """
-    logits = _bias_and_penalise(backend, logits, draws, last_tokens)
-    shown = any(map(_shows_distribution, draws))
-    if not shown and not any(draw.job.sampling.temperature for draw in draws):
+    logits = process_logits(backend, logits, draws, last_tokens)
+    keep_logits = any(map(_needs_processed_logits, draws))
+    if not keep_logits and not any(draw.job.sampling.temperature for draw in draws):
         return backend.ops.logits.best_ids(logits), None
     few = np.array([_candidates(draw.job.sampling) > 0 for draw in draws])
     if few.all() or not few.any():
-        return (_draw_from_best if few[0] else _draw_from_all)(backend, logits, draws, shown)
-    tokens, shaped = logits.new_empty(len(draws), dtype=torch.int64), torch.empty_like(logits) if shown else None
+        return (_draw_from_best if few[0] else _draw_from_all)(backend, logits, draws, keep_logits)
+    tokens = logits.new_empty(len(draws), dtype=torch.int64)
+    processed = torch.empty_like(logits) if keep_logits else None
     for way, rows in ((_draw_from_best, np.flatnonzero(few)), (_draw_from_all, np.flatnonzero(~few))):
         index = backend.device.to_device(rows)
         own = [draws[row] for row in rows.tolist()]
-        own_tokens, own_shaped = way(backend, logits.index_select(0, index), own, shown)
+        own_tokens, own_processed = way(backend, logits.index_select(0, index), own, keep_logits)
         tokens.index_copy_(0, index, own_tokens)
-        if shaped is not None and own_shaped is not None:
-            shaped.index_copy_(0, index, own_shaped)
-    return tokens, shaped
+        if processed is not None and own_processed is not None:
+            processed.index_copy_(0, index, own_processed)
+    return tokens, processed
 
 
 def sampling_bytes(draws: Sequence[Readout], vocab_size: int) -> int:
@@ -56,24 +55,24 @@ def sampling_bytes(draws: Sequence[Readout], vocab_size: int) -> int:
     settings = [draw.job.sampling for draw in draws]
     counts = list(map(_candidates, settings))
     selection = scratch_bytes(Columns(top_k=max(counts)), vocab_size)
-    edited = any(each.logit_bias or each.min_tokens or each.constrained or _has_penalty(each) for each in settings)
-    if edited or not all(counts) or any(map(_shows_distribution, draws)):
+    edited = any(map(edits_logits, settings))
+    if edited or not all(counts) or any(map(_needs_processed_logits, draws)):
         return selection + _COPIES * 4 * vocab_size
     return selection
 
 
-def survivors(shaped: Tensor) -> Tensor:
+def survivors(processed: Tensor) -> Tensor:
     """A bit for each id that a row could have drawn, lowest first: uint8 [rows, vocabulary / 8].
 
     A list of those ids would have a length that the host must wait for.
     """
-    kept = torch.nn.functional.pad((shaped > -math.inf).view(torch.uint8), (0, -shaped.shape[1] % 8))
-    shifts = torch.arange(8, dtype=torch.uint8, device=shaped.device)
-    return (kept.view(len(shaped), -1, 8) << shifts).sum(2, dtype=torch.uint8)
+    kept = torch.nn.functional.pad((processed > -math.inf).view(torch.uint8), (0, -processed.shape[1] % 8))
+    shifts = torch.arange(8, dtype=torch.uint8, device=processed.device)
+    return (kept.view(len(processed), -1, 8) << shifts).sum(2, dtype=torch.uint8)
 
 
 def _draw_from_best(
-    backend: Backend, logits: Tensor, draws: Sequence[Readout], shown: bool
+    backend: Backend, logits: Tensor, draws: Sequence[Readout], keep_logits: bool
 ) -> tuple[Tensor, Tensor | None]:
     """For greedy draws and a small top-k."""
     ops, settings = backend.ops.logits, [draw.job.sampling for draw in draws]
@@ -95,12 +94,12 @@ def _draw_from_best(
         )
     perturbed = ops.gumbel_at(_noise_keys(draws), ids).add_(best)
     tokens = ids.masked_fill(perturbed < perturbed.amax(1, keepdim=True), logits.shape[1]).amin(1)
-    shaped = torch.full_like(logits, -math.inf).scatter_(1, ids, best) if shown else None
-    return tokens.where(summary.log_sum.isfinite(), -1), shaped
+    processed = torch.full_like(logits, -math.inf).scatter_(1, ids, best) if keep_logits else None
+    return tokens.where(summary.log_sum.isfinite(), -1), processed
 
 
 def _draw_from_all(
-    backend: Backend, logits: Tensor, draws: Sequence[Readout], shown: bool
+    backend: Backend, logits: Tensor, draws: Sequence[Readout], keep_logits: bool
 ) -> tuple[Tensor, Tensor | None]:
     ops, settings, vocab_size = backend.ops.logits, [draw.job.sampling for draw in draws], logits.shape[1]
     truncates = any(each.top_k or each.top_p < 1 or each.min_p for each in settings)
@@ -109,7 +108,7 @@ def _draw_from_all(
     if truncates:
         _truncate(backend, logits, settings)
     # Gumbel-max, because a rounding error seldom changes its winner. It would shift every boundary of a CDF.
-    return ops.best_ids(ops.gumbel(_noise_keys(draws), vocab_size).add_(logits)), logits if shown else None
+    return ops.best_ids(ops.gumbel(_noise_keys(draws), vocab_size).add_(logits)), logits if keep_logits else None
 
 
 def _truncate(backend: Backend, logits: Tensor, settings: Sequence[Sampling]) -> None:
@@ -132,12 +131,8 @@ def _candidates(setting: Sampling) -> int:
     return setting.top_k if setting.top_k <= SMALL_TOP_K else 0
 
 
-def _shows_distribution(draw: Readout) -> bool:
+def _needs_processed_logits(draw: Readout) -> bool:
     return draw.scoring.as_sampled or draw.scoring.columns.mask
-
-
-def _has_penalty(setting: Sampling) -> bool:
-    return bool(setting.repetition_penalty != 1 or setting.presence_penalty or setting.frequency_penalty)
 
 
 def _noise_keys(draws: Sequence[Readout]) -> NDArray[np.uint32]:
@@ -151,71 +146,6 @@ def _column(backend: Backend, values: Sequence[float]) -> Tensor:
 
 
 def _shares(backend: Backend, values: Sequence[float]) -> Tensor:
-    """A token stays if those ahead of it hold less than the share. But 0 keeps the best, and 1 keeps all."""
+    """Top-p for `keep_share`, adjusted so that 0 keeps the best token and 1 keeps all."""
     shares = np.array(values, np.float64)[:, None]
     return backend.device.to_device(np.where(shares < 1, shares.clip(1e-30), 2.0))
-
-
-def _bias_and_penalise(backend: Backend, logits: Tensor, draws: Sequence[Readout], last_tokens: Tensor) -> Tensor:
-    """Logit bias and min_tokens, then the penalties, then the constraints."""
-    # Prompts may share one bias, of tens of thousands of ids. So rows are grouped by the identity of theirs.
-    biased: defaultdict[int, list[int]] = defaultdict(list)
-    banned: list[tuple[int, int]] = []
-    penalised = []
-    for row, draw in enumerate(draws):
-        setting, outputs = draw.job.sampling, draw.positions.start - draw.job.prompt_length
-        if setting.logit_bias:
-            biased[id(setting.logit_bias)].append(row)
-        if outputs < setting.min_tokens:
-            banned += [(row, token) for token in setting.stop_ids]
-        if _has_penalty(setting) and (outputs or not setting.spares_prompt):
-            penalised.append(row)
-    constrained = any(draw.allowed is not None for draw in draws)
-    if biased or banned or penalised or constrained:
-        logits = logits.clone(memory_format=torch.contiguous_format)
-    if biased:
-        cells, values = [], []
-        for rows in biased.values():
-            bias = draws[rows[0]].job.sampling.logit_bias
-            cells.append(np.add.outer(np.array(rows) * logits.shape[1], np.fromiter(bias, np.int64)).ravel())
-            values.append(np.tile(np.fromiter(bias.values(), np.float32), len(rows)))
-        to_device = backend.device.to_device
-        logits.view(-1).index_add_(0, to_device(np.concatenate(cells)), to_device(np.concatenate(values)))
-    if banned:
-        row_index, id_index = backend.device.to_device(np.array(banned)).T
-        logits[row_index, id_index] -= math.inf
-    if penalised:
-        _penalise(backend, logits, penalised, draws, last_tokens)
-    if constrained:
-        _constrain(backend, logits, draws)
-    return logits
-
-
-def _constrain(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> None:
-    """The masks travel as bits. Each byte of them looks up what to add to its eight logits."""
-    vocab_size = logits.shape[1]
-    allowed = np.full((len(draws), -(-vocab_size // 8)), 0xFF, np.uint8)
-    for row, draw in zip(allowed, draws, strict=True):
-        if draw.allowed is not None:
-            row[:] = draw.allowed[: len(row)]
-    index = backend.device.to_device(allowed).view(-1).int()
-    logits += backend.device.to_device(_ADDENDS).index_select(0, index).view(len(draws), -1)[:, :vocab_size]
-
-
-def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence[Readout], last_tokens: Tensor) -> None:
-    """Works on the cells of the tokens seen. A token seen twice has its cell written twice, with one value."""
-    cells: list[list[NDArray[Any]]] = []
-    for row in rows:
-        job, length = draws[row].job, draws[row].positions.start
-        counts_prompt = job.sampling.repetition_penalty != 1 and not job.sampling.spares_prompt
-        seen = np.arange(0 if counts_prompt else min(job.prompt_length, length - 1), length)
-        cells.append([np.full_like(seen, row), draws[row].tokens[seen], seen == length - 1, seen >= job.prompt_length])
-    row_index, ids, is_last, is_output = backend.device.to_device(np.concatenate(cells, axis=1))
-    settings = [draw.job.sampling for draw in draws]
-    penalties = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in settings]
-    repetition, frequency, presence = backend.device.to_device(np.array(penalties, np.float32))[row_index].T
-    at = (row_index, last_tokens[row_index].where(is_last > 0, ids))
-    counts = torch.zeros_like(logits).index_put_(at, is_output.float(), accumulate=True)[at]
-    before = logits[at]
-    repeated = torch.where(before > 0, before / repetition, before * repetition)
-    logits[at] = repeated - counts * frequency - (counts > 0) * presence

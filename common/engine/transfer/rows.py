@@ -31,8 +31,8 @@ class RowExchange:
     def through_experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         holders: Sequence[range],
         mix: Callable[[Tensor, Tensor, Tensor], Tensor],
     ) -> Tensor:
@@ -40,15 +40,15 @@ class RowExchange:
 
         A visit is one row at one of its experts. `mix` runs this rank's, as rows that chose one expert each.
         """
-        (rank, ranks), per_row, shape = self._peers.shard, chosen.shape[1], (*chosen.shape, x.shape[1])
-        x, chosen, shares = self._gather(x, chosen, shares)
+        (rank, ranks), per_row, shape = self._peers.shard, topk_ids.shape[1], (*topk_ids.shape, x.shape[1])
+        x, topk_ids, topk_weights = self._gather(x, topk_ids, topk_weights)
         # The sizes of the messages depend on the routing, so the host waits for a card here.
-        served_by = np.searchsorted([each.stop for each in holders], chosen.cpu().numpy().ravel(), "right")
+        served_by = np.searchsorted([each.stop for each in holders], topk_ids.cpu().numpy().ravel(), "right")
         served, bounds = np.flatnonzero(served_by == rank), per_row * np.cumsum([0, *self._counts])
         own = served_by[bounds[rank] : bounds[rank + 1]]
         visits = self._device.to_device(served)
         outputs = mix(
-            x[visits // per_row], chosen.view(-1, 1)[visits] - holders[rank].start, shares.view(-1, 1)[visits]
+            x[visits // per_row], topk_ids.view(-1, 1)[visits] - holders[rank].start, topk_weights.view(-1, 1)[visits]
         )
         sent, received = np.diff(np.searchsorted(served, bounds)), np.bincount(own, minlength=ranks)
         places = self._device.to_device(np.argsort(np.argsort(own, kind="stable")))

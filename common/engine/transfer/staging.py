@@ -102,7 +102,7 @@ class StagingReader:
     def _map(self, offer: StagingOffer) -> PeerMemory:
         memory = self._ipc.map(offer.handle)
         if memory.nbytes >= _TOKEN_BYTES:
-            with self._device.apart():
+            with self._device.independent():
                 token = self._device.to_host(self._copy(memory, Staged(0, _TOKEN_BYTES)))
             if secrets.compare_digest(token().tobytes(), offer.token):
                 return memory
@@ -110,21 +110,27 @@ class StagingReader:
         raise OSError("its handle names other memory here")
 
     def _fetch(self, memory: PeerMemory, region: Staged) -> Any:
-        stays = self._take_room(region.nbytes)
-        with self._device.apart():
+        has_room = self._wait_for_room(region.nbytes)
+        with self._device.independent():
             copy = self._copy(memory, region)
-            if not stays:
+            if not has_room:
                 return self._device.to_host(copy)()
-            weakref.finalize(copy, self._free_room, region.nbytes)
+            self._hold(copy)
             self._device.fence()()
         return copy
 
-    def _take_room(self, nbytes: int) -> bool:
+    def _wait_for_room(self, nbytes: int) -> bool:
+        """Once a wait has timed out, there is no other until some room is freed."""
         with self._room:
             patience_s = 0 if self._stalled else PATIENCE_S
             self._stalled = not self._room.wait_for(lambda: self._held_bytes + nbytes <= HELD_BYTES, patience_s)
-            self._held_bytes += 0 if self._stalled else nbytes
             return not self._stalled
+
+    def _hold(self, copy: Tensor) -> None:
+        """It counts against HELD_BYTES until the last reference to it is dropped."""
+        with self._room:
+            self._held_bytes += copy.nbytes
+        weakref.finalize(copy, self._free_room, copy.nbytes)
 
     def _free_room(self, nbytes: int) -> None:
         with self._room:

@@ -10,7 +10,7 @@ from common.engine.backends.cpu.gemm import NativeGemm
 from common.engine.backends.cpu.kernels import Kernels
 from common.engine.backends.device import Device
 from common.engine.backends.index_keys import IndexKeys, Search
-from common.engine.backends.reference.attention import Attention, AttentionOps, Selection
+from common.engine.backends.reference.attention import AttentionOps, AttentionPlan, Selection
 from common.engine.backends.reference.logits import ordering
 from common.engine.batch import FixedVisibility, Visibility
 
@@ -28,10 +28,10 @@ class NativeAttention(AttentionOps):
         super().__init__(device)
         self._kernels, self._gemm = kernels, gemm
 
-    def plan(self, visibility: Visibility) -> Attention:
+    def plan(self, visibility: Visibility) -> AttentionPlan:
         return self.plan_fixed(visibility.on_device(self._device))
 
-    def plan_fixed(self, seen: FixedVisibility) -> Attention:
+    def plan_fixed(self, seen: FixedVisibility) -> AttentionPlan:
         def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
             rows, heads, dim = queries.shape
             out = self._kernels.empty(rows, heads * dim)
@@ -39,7 +39,7 @@ class NativeAttention(AttentionOps):
             self._kernels.call("attend", queries.contiguous(), kv, sinks, out, *seen[:4], *sizes, reals=[scale, cap])
             return out
 
-        return Attention(attend)
+        return AttentionPlan(attend)
 
     def attend_selected(
         self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float

@@ -78,18 +78,18 @@ class NativeGemm(GemmOps):
     def experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: Matrix,
         gate: Callable[[Tensor], Tensor],
         down: Matrix,
         biases: ExpertBiases = (None, None),
     ) -> Tensor:
-        experts, visits = chosen.flatten().sort()
+        experts, visits = topk_ids.flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(len(down.data) + 1))
-        inner = gate(self._grouped(x.index_select(0, visits // chosen.shape[1]), gate_up, bounds, biases[0]))
+        inner = gate(self._grouped(x.index_select(0, visits // topk_ids.shape[1]), gate_up, bounds, biases[0]))
         outputs = self._grouped(inner, down, bounds, biases[1]).index_select(0, visits.argsort())
-        return self.add_parts(outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]))
+        return self.add_parts(outputs.view(*topk_ids.shape, -1).mul_(topk_weights[:, :, None]))
 
     def add_parts(self, parts: Tensor) -> Tensor:
         first, *others = parts.unbind(1)

@@ -23,7 +23,7 @@ _LONGEST_REPLAY_S = 1.0
 
 
 class _Recording(TorchFunctionMode):
-    """The calls of kernels, as c/replay.c reads them. It is whole unless torch did some of the work."""
+    """The calls of kernels, as c/replay.c reads them. It is not `whole` if torch did some of the work."""
 
     def __init__(self) -> None:
         self.calls, self.whole = bytearray(), True

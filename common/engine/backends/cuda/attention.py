@@ -21,7 +21,7 @@ from common.engine.backends.reference.attention import Attend
 from common.engine.batch import FixedVisibility, Visibility
 
 _MOST_PARTS = 32
-# Even a full batch is cut, or its longest context would run on alone.
+# Even a full batch is split, or the card would wait for the one program with the longest context.
 _FEWEST_PARTS = 4
 _SHORTEST_PART = tl.constexpr(128)
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -39,7 +39,7 @@ def _attend_blocks(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Softmax in one pass, in base 2."""
+    """Online softmax, in base 2."""
     mixed, peak, total = state
     query, scale, first_keys, key_stops, lowest = seeing
     SLOT_STRIDE: tl.constexpr = LAYOUT[0]
@@ -191,7 +191,7 @@ def _tiles(visibility: Visibility, tile_rows: int) -> NDArray[np.int64]:
 
 
 def plan_packed(chip: Chip, device: Device, visibility: Visibility, seen: FixedVisibility) -> Attend:
-    """`seen` is the visibility on the device."""
+    """For prefill: a tile has several queries of one sequence. `seen` is the visibility on the device."""
 
     @cache
     def tiles_of(tile_rows: int) -> tuple[Tensor, ...]:
@@ -209,7 +209,7 @@ def plan_packed(chip: Chip, device: Device, visibility: Visibility, seen: FixedV
 
 
 def plan_whole(chip: Chip, seen: FixedVisibility) -> Attend:
-    """Prefill's kernel and tiles, and so its bits, with one query in each tile. A long context runs on alone."""
+    """For decode with --same-bits: prefill's kernel and tiling, with one query in each tile and no split-KV."""
     bounds = torch.arange(len(seen.key_stops) + 1, device=seen.key_stops.device)
 
     def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
@@ -226,7 +226,7 @@ def plan_whole(chip: Chip, seen: FixedVisibility) -> Attend:
 def attend_in_parts(
     chip: Chip, seen: FixedVisibility, queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None
 ) -> Tensor:
-    """The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
+    """Split-KV, for decode. The grid depends on the number of rows alone, so a graph can replay it at any lengths."""
     (rows, heads, dim), kv_heads = queries.shape, kv.shape[2]
     parts = min(max(4 * chip.multiprocessors // (rows * kv_heads), _FEWEST_PARTS), _MOST_PARTS)
     tiling = attention_tiling(chip, kv.dtype, dim)._replace(rows=block_for(heads // kv_heads), warps=4)

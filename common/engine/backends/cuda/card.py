@@ -37,7 +37,9 @@ class Card(Device):
         torch.cuda.set_device(share.card)
         super().__init__(torch.device("cuda", share.card))
         self.card_id = str(torch.cuda.get_device_properties(share.card).uuid)
-        self._outbound, self._inbound, self._apart, self._capturing = (torch.cuda.Stream(self.torch) for _ in range(4))
+        self._outbound, self._inbound, self._independent, self._capturing = (
+            torch.cuda.Stream(self.torch) for _ in range(4)
+        )
         self._graph_memory = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(self.torch)  # binds this thread to the card's context
         self.ipc = Driver()
@@ -100,8 +102,8 @@ class Card(Device):
             torch.cuda.current_stream().wait_stream(self._inbound)
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        with torch.cuda.device(self.torch), torch.cuda.stream(self._apart):
+    def independent(self) -> Iterator[None]:
+        with torch.cuda.device(self.torch), torch.cuda.stream(self._independent):
             yield
 
     def adopt(self, tensor: Tensor) -> Tensor:

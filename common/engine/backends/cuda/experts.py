@@ -60,7 +60,7 @@ def _expert_product(
     output: tl.tensor,
     visits: tl.tensor,
     bounds: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     row_count: tl.tensor,
     VISITS_PER_INPUT: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -114,8 +114,8 @@ def _expert_product(
             sums = tl.dot(tl.load(left + at, at < WIDTH, 0.0), tl.trans(matrix), sums, input_precision="ieee")
         if biases is not None:
             sums += tl.load(biases + expert * OUTPUTS + columns % OUTPUTS)[None, :]
-        if shares is not None:
-            sums *= tl.load(shares + rows)[:, None]
+        if topk_weights is not None:
+            sums *= tl.load(topk_weights + rows)[:, None]
         tl.store(
             output + rows[:, None] * OUTPUTS + columns[None, :], sums, used[:, None] & (columns < OUTPUTS)[None, :]
         )
@@ -123,17 +123,17 @@ def _expert_product(
 
 def mix_experts(
     x: Tensor,
-    chosen: Tensor,
-    shares: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Matrix,
     gate: Callable[[Tensor], Tensor],
     down: Matrix,
     biases: ExpertBiases,
 ) -> Tensor:
-    experts, visits = chosen.flatten().sort()
+    experts, visits = topk_ids.flatten().sort()
     bounds = torch.searchsorted(experts, torch.arange(len(down.data) + 1, device=x.device))
     inner = gate(product(x.contiguous(), gate_up, biases[0], visits, bounds))
-    return product(inner, down, biases[1], visits, bounds, shares.contiguous()).view(*chosen.shape, -1).sum(1)
+    return product(inner, down, biases[1], visits, bounds, topk_weights.contiguous()).view(*topk_ids.shape, -1).sum(1)
 
 
 def product(
@@ -142,7 +142,7 @@ def product(
     biases: Tensor | None,
     visits: Tensor | None = None,
     bounds: Tensor | None = None,
-    shares: Tensor | None = None,
+    topk_weights: Tensor | None = None,
 ) -> Tensor:
     """With one matrix, or with a stack and its visits."""
     tiling, rows = expert_tiling(inputs.dtype), len(inputs if visits is None else visits)
@@ -151,7 +151,7 @@ def product(
         return output
     most_tiles = (rows - 1) // tiling.rows + min(experts, rows)
     _expert_product[(most_tiles * triton.cdiv(matrix.outputs, tiling.columns),)](
-        *(inputs, matrix.data, matrix.scales, biases, output, visits, bounds, shares, rows, rows // len(inputs)),
+        *(inputs, matrix.data, matrix.scales, biases, output, visits, bounds, topk_weights, rows, rows // len(inputs)),
         *(experts, matrix.outputs, matrix.inputs, matrix.data.shape[-1], *(matrix.format or (None, 1, 1))[:3]),
         *(triton.next_power_of_2(experts), tiling.rows, tiling.columns),
         num_warps=tiling.warps,

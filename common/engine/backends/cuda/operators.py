@@ -16,7 +16,7 @@ from common.engine.backends.cuda.head import OwnLogprobs
 from common.engine.backends.cuda.rowwise import TritonRowwise
 from common.engine.backends.cuda.tiling import Chip
 from common.engine.backends.device import Device
-from common.engine.backends.reference.attention import Attend, Attention, AttentionOps, Selection
+from common.engine.backends.reference.attention import Attend, AttentionOps, AttentionPlan, Selection
 from common.engine.backends.reference.gemm import ExpertBiases, FusedHead, GemmOps, Matrix, soft_cap
 from common.engine.backends.reference.logits import LogitOps
 from common.engine.batch import FixedVisibility, Visibility
@@ -43,14 +43,14 @@ class TritonGemm(GemmOps):
     def experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: Matrix,
         gate: Callable[[Tensor], Tensor],
         down: Matrix,
         biases: ExpertBiases = (None, None),
     ) -> Tensor:
-        return mix_experts(x, chosen, shares, gate_up, gate, down, biases)
+        return mix_experts(x, topk_ids, topk_weights, gate_up, gate, down, biases)
 
     def logits(self, hidden: Tensor, matrix: Matrix, cap: float, out: Tensor) -> Tensor:
         if hidden.is_cuda and hidden.dtype != torch.float32:
@@ -62,7 +62,7 @@ class TritonGemm(GemmOps):
         return FusedHead(logprobs, logprobs.row_bytes)
 
 
-class _Attention(Attention):
+class _TritonPlan(AttentionPlan):
     def __init__(self, attend: Attend, seen: FixedVisibility) -> None:
         super().__init__(attend)
         self._seen = seen
@@ -78,13 +78,13 @@ class TritonAttention(AttentionOps):
         super().__init__(device)
         self._chip, self._same_bits = chip, same_bits
 
-    def plan(self, visibility: Visibility) -> Attention:
+    def plan(self, visibility: Visibility) -> AttentionPlan:
         seen = visibility.on_device(self._device)
-        return _Attention(attention.plan_packed(self._chip, self._device, visibility, seen), seen)
+        return _TritonPlan(attention.plan_packed(self._chip, self._device, visibility, seen), seen)
 
-    def plan_fixed(self, seen: FixedVisibility) -> Attention:
+    def plan_fixed(self, seen: FixedVisibility) -> AttentionPlan:
         in_parts = partial(attention.attend_in_parts, self._chip, seen)
-        return _Attention(attention.plan_whole(self._chip, seen) if self._same_bits else in_parts, seen)
+        return _TritonPlan(attention.plan_whole(self._chip, seen) if self._same_bits else in_parts, seen)
 
     def attend_selected(
         self, queries: Tensor, latents: Tensor, selected: Tensor, value_dim: int, scale: float

@@ -15,13 +15,13 @@ from common.engine.batch import FixedVisibility, Visibility
 
 # -> int32 [rows, top_k]: the slots of each row's best keys by position, then -1. Ties go to the earlier position.
 Selection: TypeAlias = Callable[[Search, IndexKeys], Tensor]
-# A back end's kernel for a call of `Attention`.
+# A back end's kernel for a call of `AttentionPlan`.
 Attend: TypeAlias = Callable[[Tensor, Tensor, float, float, Tensor | None], Tensor]
 _QUERY_BLOCK = 32
 
 
-class Attention:
-    """Over all the keys that each row sees."""
+class AttentionPlan:
+    """Attention over all the keys that each row of a step sees."""
 
     def __init__(self, attend: Attend) -> None:
         self._attend = attend
@@ -48,7 +48,7 @@ class AttentionOps:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def plan(self, visibility: Visibility) -> Attention:
+    def plan(self, visibility: Visibility) -> AttentionPlan:
         def attend(queries: Tensor, kv: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
             output = queries.new_empty(len(queries), queries.shape[1] * queries.shape[2])
             for rows, slots, hidden in self._blocks(visibility, _QUERY_BLOCK):
@@ -61,9 +61,9 @@ class AttentionOps:
                 output[rows] = torch.einsum("hgrk,khd->rhgd", weights, values).flatten(1)
             return output
 
-        return Attention(attend)
+        return AttentionPlan(attend)
 
-    def plan_fixed(self, seen: FixedVisibility) -> Attention:
+    def plan_fixed(self, seen: FixedVisibility) -> AttentionPlan:
         """Like `plan`, for work that is captured."""
         return self.plan(seen.on_the_host())
 

@@ -86,21 +86,21 @@ class GemmOps:
     def experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: Matrix,
         gate: Callable[[Tensor], Tensor],
         down: Matrix,
         biases: ExpertBiases = (None, None),
     ) -> Tensor:
-        """The sum of each row's chosen experts [rows, k], weighted by their float32 shares [rows, k]."""
-        outputs, visits = x.new_empty(chosen.numel(), down.outputs), chosen.flatten()
+        """The weighted sum of each row's experts. Their ids and their float32 weights are [rows, k]."""
+        outputs, visits = x.new_empty(topk_ids.numel(), down.outputs), topk_ids.flatten()
         experts, counts = visits.unique(return_counts=True)
         for expert, own in zip(experts.tolist(), torch.split(visits.argsort(), counts.tolist()), strict=True):
             gate_up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
-            inner = gate(self.linear(x[own // chosen.shape[1]], gate_up.of(expert), gate_up_bias))
+            inner = gate(self.linear(x[own // topk_ids.shape[1]], gate_up.of(expert), gate_up_bias))
             outputs[own] = self.linear(inner, down.of(expert), down_bias)
-        return self.add_parts(outputs.view(*chosen.shape, -1).mul_(shares[:, :, None]))
+        return self.add_parts(outputs.view(*topk_ids.shape, -1).mul_(topk_weights[:, :, None]))
 
     def add_parts(self, parts: Tensor) -> Tensor:
         """Adds [rows, parts, width] over its parts, as `experts` does."""

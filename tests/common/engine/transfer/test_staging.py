@@ -5,6 +5,7 @@ import contextlib
 import re
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -164,6 +165,19 @@ def test_kv_falls_back_to_grpc(tiny, machine, monkeypatch, obstacle):
         monkeypatch.setattr(Device.ipc, obstacle.removeprefix("cannot "), refuse)
     needed, by_grpc = generate_and_check(tiny("llama"), machine, kv_transport="grpc" if obstacle == "flag" else "auto")
     assert by_grpc == needed and not machine.copied and not machine.mapped
+
+
+def test_a_copy_that_fails_takes_none_of_the_receivers_room(machine, monkeypatch):
+    monkeypatch.setattr(staging, "HELD_BYTES", BUFFER_BYTES)
+    monkeypatch.setattr(staging, "PATIENCE_S", 0)
+    device = Device()
+    buffer, reader = StagingBuffer(device, device.ipc, BUFFER_BYTES), StagingReader(device, device.ipc)
+    memory, region = asyncio.run(reader.map(buffer.offer)), buffer.take(BUFFER_BYTES)
+    machine.latency = mock.Mock(side_effect=[torch.OutOfMemoryError, None, None])
+    with pytest.raises(torch.OutOfMemoryError):
+        asyncio.run(reader.fetch(memory, region))
+    copies = [asyncio.run(reader.fetch(memory, region)) for _ in range(2)]
+    assert list(map(type, copies)) == [torch.Tensor, np.ndarray]
 
 
 @pytest.fixture
