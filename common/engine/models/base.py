@@ -14,8 +14,9 @@ from common.engine.backends.backend import Backend, Operators
 from common.engine.backends.formats import Format
 from common.engine.backends.reference.gemm import Matrix
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import LmHead, MatrixModule
-from common.engine.layers.mlp import GatedMlp, RoutedExperts
+from common.engine.layers.matrix import LmHead, MatrixModule
+from common.engine.layers.mlp import GatedMlp
+from common.engine.layers.moe import RoutedExperts
 from common.engine.layers.mtp import MtpLayer
 from common.engine.loading.pairing import Pairing
 from common.engine.loading.schemes import Scheme
@@ -52,7 +53,7 @@ class Model(Module):
     def __init__(self, ops: Operators, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # Names the weights that every rank holds. The divided ones add a share from each rank.
+        # The checksum of the weights that every rank holds, and this rank's part of that of the divided ones.
         self.version, self.version_share = "", 0
         self.pairing = Pairing(config.scheme)
         # Whether its steps need an exchange of rows, and into how many parts its dense MLPs are cut.
@@ -76,12 +77,12 @@ class Model(Module):
         return cast(MtpLayer, self.get_submodule(self.mtp_path)) if self.mtp_path else None
 
     def only_drafts(self, name: str) -> bool:
-        """Whether a tensor is that layer's, and so changes no score."""
+        """Whether a tensor is the MTP layer's, and so changes no score."""
         return bool(self.mtp_path) and unwrapped(name).startswith(f"{self.mtp_path}.")
 
     @cached_property
     def scoring_sources(self) -> list[str]:
-        """The names that make a whole model."""
+        """The names of all its tensors but the MTP layer's."""
         return [name for name in self.sources.by_name if not self.only_drafts(name)]
 
     def keep_share(self, shard: Shard) -> None:
@@ -119,13 +120,11 @@ class Model(Module):
     def load(self, name: str, tensor: Tensor | StoredTensor) -> None:
         """Takes a tensor by its name in a checkpoint, and fuses, casts and packs it in place. Graphs stay valid.
 
-        A tied head and its embedding are two names for one parameter. A quantised matrix changes once both its codes
-        and its scales have come, in either order.
+        A tied head and its embedding are two names for one parameter. A quantised matrix comes as one tensor, from
+        `pairing`.
         """
         if isinstance(tensor, Tensor):
-            for whole in self.pairing.take(name, tensor):
-                self.load(whole.name, whole)
-            return
+            tensor = StoredTensor.of(name, tensor)
         if not (matches := self.sources.match(name, tensor)):
             raise StartupError(f"The model has no tensor {name}. Use the names that its checkpoint has.")
         for source, part in matches:
@@ -140,12 +139,17 @@ class Model(Module):
             )
 
     def examine(self, backend: Backend) -> list[str]:
-        """Runs once it has weights, and may refuse them. Names the operators in it that lack the same bits."""
+        """Runs once it has weights, and may refuse them. Names its operators that are not batch-invariant."""
         return []
 
     @cached_property
     def sources(self) -> Sources:
         return Sources(self, self.embedding_name)
+
+    @property
+    def matrices(self) -> list[tuple[str, MatrixModule]]:
+        """Each with its path."""
+        return [(path, module) for path, module in self.named_modules() if isinstance(module, MatrixModule)]
 
     @property
     def experts(self) -> list[RoutedExperts]:
@@ -187,20 +191,5 @@ class Model(Module):
         return any(self._declared("wide"))
 
     def _declared(self, attribute: str) -> list[Any]:
+        """The attribute of every module that has it, in the order of the layers."""
         return [getattr(module, attribute) for module in self.modules() if hasattr(module, attribute)]
-
-
-def require(key: str, value: object, *implemented: object) -> None:
-    """A value of None passes."""
-    if value is not None and value not in implemented:
-        raise StartupError(
-            f"config.json has {key} {value!r}, but this family is implemented for "
-            f"{' or '.join(map(repr, implemented))} only. Choose another checkpoint."
-        )
-
-
-def layer_kinds(hf: Any, key: str, *implemented: str) -> list[str]:
-    kinds: list[str] = getattr(hf, key)
-    for kind in kinds:
-        require(key, kind, *implemented)
-    return kinds

@@ -11,12 +11,12 @@ from common.cache.state import WHOLE
 from common.engine.backends.backend import Operators
 from common.engine.layers.attention import Attention, AttentionConfig
 from common.engine.layers.base import Loadable, Module
-from common.engine.layers.linear import Embedding
+from common.engine.layers.matrix import Embedding
 from common.engine.layers.mlp import GatedMlp
 from common.engine.layers.norm import RMSNorm
 from common.engine.layers.rope import RopeConfig, read_rope
-from common.engine.models.base import Model, ModelConfig, layer_kinds, require
-from common.engine.models.checks import require_plain_decoder
+from common.engine.models.base import Model, ModelConfig
+from common.engine.models.checks import layer_kinds, require, require_plain_decoder
 from common.engine.step import Step
 from splitfill.errors import StartupError
 from splitfill.settings import Settings
