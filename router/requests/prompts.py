@@ -13,9 +13,6 @@ from router.text.windows import TooLongError
 from splitfill.errors import ContextLengthError, InvalidRequestError
 from splitfill.options import TokenIds
 
-# At the end where a text was cut, before it was tokenized.
-_DOUBTFUL_TOKENS = 32
-
 
 def checked_ids(name: str, values: TokenIds, model: ServedModel) -> Tokens:
     ids = np.empty(len(values), np.int32)
@@ -81,22 +78,20 @@ def prompt_tokens(
 
 def truncated(prompt: Prompt, query: Query, model: ServedModel) -> Prompt:
     """As vLLM does it: a text keeps the tokens that the tokenizer adds, such as BOS."""
-    ids, keep, vocabulary = prompt.content, query.truncate or 0, model.vocabulary
+    keep, max_tokens, vocabulary = query.truncate or 0, query.sampling.max_tokens, model.vocabulary
     if keep == -1:
-        keep = max(1, model.max_model_len - (1 if query.sampling.max_tokens is None else query.sampling.max_tokens))
+        keep = max(1, model.max_model_len - (1 if max_tokens is None else max(0, max_tokens)))
     within("truncate_prompt_tokens, unless it is -1,", keep, 1, model.max_model_len)
+    keeps_end = query.truncation_side == "left"
 
-    def end(whole: Any, count: int) -> Any:
-        return whole[max(0, len(whole) - count) :] if query.truncation_side == "left" else whole[:count]
+    def kept(ids: Any, count: int) -> Any:
+        return ids[max(0, len(ids) - count) :] if keeps_end else ids[:count]
 
-    if not isinstance(ids, str):
-        return Prompt(end(ids, keep))
+    if not isinstance(prompt.content, str):
+        return Prompt(kept(prompt.content, keep))
     if vocabulary is None:
         return prompt
     before, after = ([], []) if prompt.add_special_tokens is False else (vocabulary.before, vocabulary.after)
-    room, chars = max(0, keep - len(before) - len(after)), 8 * (keep + _DOUBTFUL_TOKENS)
-    while len(own := vocabulary.encode(end(ids, chars), False, with_cuts=False)[0]) < room + _DOUBTFUL_TOKENS:
-        if chars >= len(ids):
-            break
-        chars *= 4
-    return prompt if len(own) <= room else Prompt(end([*before, *end(own, room).tolist(), *after], keep))
+    room = max(0, keep - len(before) - len(after))
+    own, _ = vocabulary.encode_part(prompt.content, room, keeps_end)
+    return prompt if len(own) <= room else Prompt(kept([*before, *kept(own, room).tolist(), *after], keep))

@@ -40,6 +40,8 @@ class Reranking:
         self._asked, self._queries, self._documents, self._model = asked, queries, documents, model
         self._vocabulary, self._template = model.vocabulary, model.rerank_template
         self.adapter, self._judges = model.adapter(asked.model), method == "yes_no"
+        # "yes" and "no" are named ids at the position after the prompt, so some token must stand there.
+        self._stand_ins = 1 if self._judges else 0
         self._form = self._template.judge if self._judges else self._template.likelihood
         if self._judges and not (self._template.yes and self._template.no):
             raise InvalidRequestError("The tokenizer begins yes and no alike. Start the server with --rerank-template.")
@@ -50,11 +52,10 @@ class Reranking:
         self.repeated_bytes = len(documents) * (len(self._form.text) + len(self._instruction) + len(queries[0]))
 
     def jobs(self, call_id: str, arrival_s: float) -> list[Prepared]:
-        asked, model, head = self._asked, self._model, self._vocabulary.head
-        if head(self._instruction, model.max_model_len) != self._instruction:
+        asked, model = self._asked, self._model
+        if self._vocabulary.head(self._instruction, model.max_model_len) != self._instruction:
             raise too_long(f"The instruction has over {model.max_model_len} tokens", model)
-        half = model.max_model_len // 2  # as Cohere does, so that a document has room
-        shortened = cache(lambda query: head(query, min(half, asked.max_tokens_per_query or half)))
+        shortened = cache(self._shortened)
         labels = np.array([self._template.yes + self._template.no], np.int32)
         prepared, total = [], 0
         for index, document in enumerate(self._documents):
@@ -62,7 +63,7 @@ class Reranking:
             within("The number of tokens in all prompts", total := total + len(tokens), 1, MAX_TOKENS)
             work.spend(JOB_BYTES + tokens.nbytes)
             scoring = Scoring(Columns(logprob=True), start=start)
-            if self._judges:  # the verdicts are named ids at the position after the prompt; any token can stand there
+            if self._judges:
                 scoring = Scoring(Columns(logprob=True, named=labels.size), start=len(tokens), named_ids=labels)
                 tokens = np.append(tokens, labels[0, :1])
             job = Job(
@@ -86,8 +87,7 @@ class Reranking:
         return float(weights[: len(self._template.yes)].sum() / weights.sum())
 
     def prompt_tokens(self, call: Call) -> int:
-        """Without the stand-ins."""
-        return call.prompt_tokens - self._judges * len(self._documents)
+        return call.prompt_tokens - self._stand_ins * len(self._documents)
 
     async def replies(self, call: Call) -> AsyncIterator[pb.RerankReply]:
         scores, version = [0.0] * len(self._documents), ""
@@ -101,9 +101,16 @@ class Reranking:
             ),
         )
 
+    def _shortened(self, query: str) -> str:
+        half = self._model.max_model_len // 2  # as Cohere does, so that a document has room
+        most = min(half, self._asked.max_tokens_per_query or half)
+        if not (kept := self._vocabulary.head(query, most)).strip():
+            raise InvalidRequestError(f"Cut to {most} token(s), the query is empty. See max_tokens_per_query.")
+        return kept
+
     def _fitted(self, query: str, document: str) -> tuple[Tokens, int]:
         """The prompt with as much of the document as fits, and where the query's tokens start."""
-        longest = self._model.max_model_len - self._judges
+        longest = self._model.max_model_len - self._stand_ins
         room = min(longest, self._asked.max_tokens_per_doc or longest)
         while True:
             kept = self._vocabulary.head(document, room)
@@ -115,8 +122,9 @@ class Reranking:
             if not kept:
                 raise too_long(f"Without a document, the prompt has {len(tokens)} tokens", self._model)
             place = dict(places)["document"]
+            # In proportion, since a control token that was spelled out counts once for `head` and often here.
             own = max(1, int(np.count_nonzero((place.start < cuts) & (cuts <= place.stop))))
-            room = min(room, own) * max(0, own - excess) // own  # `own` is larger if control tokens were spelled out
+            room = min(room, own) * max(0, own - excess) // own
 
 
 def ranked(scores: Sequence[float], top_n: int) -> list[int]:

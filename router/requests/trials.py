@@ -14,13 +14,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from common.grammar import Grammars, error_of
 from splitfill.errors import InvalidRequestError, SplitfillError
 
-# Of processor time. A worker's step waits this long for a grammar, once.
+# Of processor time. A worker compiles a new grammar during a step, so this also bounds that delay.
 COMPILE_S = 0.25
-# A worker's thread has 8 MiB.
+# A worker's thread has 8 MiB, so a grammar that compiles within this is safe there.
 _STACK_BYTES = 1 << 20
 _PROCESSES, _REMEMBERED = 2, 4096
 
@@ -73,7 +74,7 @@ class Trials:
         return process
 
 
-def _ask(process: subprocess.Popen[bytes], question: object) -> str | None:
+def _ask(process: subprocess.Popen[bytes], question: Any) -> str | None:
     """None if the process has ended."""
     assert process.stdin and process.stdout
     with contextlib.suppress(OSError, EOFError):
@@ -89,7 +90,7 @@ def _end(process: subprocess.Popen[bytes]) -> int:
 
 
 def _verdict(grammars: Grammars, lark: str) -> str:
-    """Does what a worker will: a mask, a token, and the way back from a draft."""
+    """Does what a worker will: it computes a mask, takes a token and rolls it back. Empty if all is well."""
     matcher = grammars.compile(lark)
     mask = int.from_bytes(matcher.compute_bitmask(), "little")
     if not matcher.is_error() and matcher.consume_token((mask & -mask).bit_length() - 1):

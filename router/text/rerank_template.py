@@ -40,9 +40,9 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class RerankTemplate:
-    # The next token is the verdict.
+    # For the method yes_no. The token after it is the verdict.
     judge: Form
-    # It ends in the query.
+    # For the method query_likelihood. It ends in the query.
     likelihood: Form
     instruction: str
     # The tokens that begin each verdict. Empty if the tokenizer begins both alike.
@@ -67,7 +67,7 @@ class RerankTemplate:
 
 
 def _turn(chat: ChatTemplate | None, question: str, cue: str) -> Form:
-    """Up to where the answer begins. A finished turn shows that, also for a model that would first reason."""
+    """The prompt up to the answer. It is cut from a finished turn, so that a model that reasons has done so."""
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": _ANSWER}]
     with contextlib.suppress(InvalidRequestError):
         if chat:

@@ -20,6 +20,8 @@ from router.text.windows import WINDOW_CHARS, windows
 # What the tokenizer allocates for a byte of text, when each is a token.
 _TOKENIZER_BYTES = 512
 _DECODED_TOKENS = 4096
+# Where a text is cut, this many tokens may differ from those of the whole.
+_DOUBTFUL_TOKENS = 32
 
 
 class Vocabulary:
@@ -103,16 +105,24 @@ class Vocabulary:
         runs = [plain.get(at, [token]) for at, token in enumerate(ids.tolist())]
         return np.fromiter(chain.from_iterable(runs), np.int32), cuts.repeat(list(map(len, runs)))
 
-    def head(self, text: str, most_tokens: int) -> str:
-        """The start of a text, of at most this many tokens. The rest of a long one is never tokenized."""
-        chars = 8 * (most_tokens + 32)
-        while len(text) > chars or len(text.encode()) >= most_tokens:
-            _, cuts = self.encode(text[:chars], False)
-            assert cuts is not None
-            if chars >= len(text) or len(cuts) > most_tokens + 32:  # the last few tokens of a piece are in doubt
-                return text if len(cuts) <= most_tokens else text[: cuts[most_tokens - 1] if most_tokens else 0]
+    def encode_part(
+        self, text: str, count: int, from_end: bool = False, with_cuts: bool = False
+    ) -> tuple[Tokens, Tokens | None]:
+        """Tokenizes enough of a text to be sure of its first or last `count` tokens. It gives more, if it has more."""
+        chars = 8 * (count + _DOUBTFUL_TOKENS)
+        while True:
+            ids, cuts = self.encode(text[-chars:] if from_end else text[:chars], False, with_cuts=with_cuts)
+            if chars >= len(text) or len(ids) > count + _DOUBTFUL_TOKENS:
+                return ids, cuts
             chars *= 4
-        return text
+
+    def head(self, text: str, most_tokens: int) -> str:
+        """The start of a text, of at most this many tokens."""
+        if len(text) < most_tokens and len(text.encode()) < most_tokens:
+            return text
+        _, cuts = self.encode_part(text, most_tokens, with_cuts=True)
+        assert cuts is not None
+        return text if len(cuts) <= most_tokens else text[: cuts[most_tokens - 1] if most_tokens else 0]
 
     def _spell_out(self, token: int) -> list[int]:
         """A character at a time, so that no part of it is a control token either."""

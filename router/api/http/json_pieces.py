@@ -24,8 +24,8 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 1 << 20
 MAX_VALUES = MAX_TOKENS + MAX_CONTAINERS
 _VALUE_BYTES, _STRING_BYTES, _CONTAINER_BYTES = 40, 64, 128
-# A chat template gets these as they are, so they have lists and no arrays.
-_VERBATIM = ("messages", "chat_template_kwargs")
+# A chat template or the reply gets these as they are, so they have lists and no arrays.
+_VERBATIM = ("messages", "chat_template_kwargs", "tools", "documents")
 _BOM = b"\xef\xbb\xbf"
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _IS_MARK = bytes(byte in b'"[]{}' for byte in range(256))

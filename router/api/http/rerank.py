@@ -1,4 +1,4 @@
-"""POST /rerank, in Cohere's and Jina's shape, and vLLM's POST /score, which has the same scores in their order."""
+"""POST /rerank, in Cohere's and Jina's shape, and vLLM's POST /score, which leaves the scores unsorted."""
 
 from typing import Any, Literal
 
@@ -33,7 +33,7 @@ class RankingFields(Body):
 class RerankRequest(RankingFields):
     query: str
     documents: str | PerPrompt[str | dict[str, Any]] = Field(description="a list of up to 4096 strings or objects")
-    top_n: Int64 = Field(default=0, ge=0)
+    top_n: int = Field(default=0, ge=0)
     return_documents: bool = True
     rank_fields: Many[str] = Field(default=["text"], min_length=1, max_length=64)
     max_chunks_per_doc: Literal[1] = 1
@@ -72,16 +72,16 @@ class _Ranking(Dialect[Any]):
         return list(map(self._reranking.relevance, scored))
 
     def usage(self) -> dict[str, object]:
-        return super().usage() | dict.fromkeys(
-            ("prompt_tokens", "total_tokens"), self._reranking.prompt_tokens(self.call)
-        )
+        tokens = self._reranking.prompt_tokens(self.call)
+        return super().usage() | {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 class Rerank(_Ranking):
     def __init__(self, body: RerankRequest, model: ServedModel) -> None:
         given: Any = [body.documents] if isinstance(body.documents, str) else body.documents
         self._documents = [{"text": each} if isinstance(each, str) else each for each in given]
-        texts = [each if isinstance(each, str) else _text(each, at, body.rank_fields) for at, each in enumerate(given)]
+        fields = list(dict.fromkeys(body.rank_fields))
+        texts = [each if isinstance(each, str) else _text(each, at, fields) for at, each in enumerate(given)]
         super().__init__(body, [body.query], texts, model)
 
     def document(self, results: list[Results]) -> object:

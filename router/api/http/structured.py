@@ -38,13 +38,22 @@ def constraint(response_format: ResponseFormat | None, asked: StructuredOutputs 
     schemas = [asked.json_schema, _ANY_OBJECT if asked.json_object else None, _schema(response_format)]
     if len(given := [schema for schema in schemas if schema is not None]) > 1:
         raise InvalidRequestError("Give one of response_format, and the json and json_object of structured_outputs.")
-    spacing: dict[str, Any] = {"whitespace_pattern": asked.whitespace_pattern} if asked.whitespace_pattern else {}
-    if asked.disable_any_whitespace:
-        spacing = {"whitespace_flexible": False}
-    if spacing and not given:
-        raise InvalidRequestError("disable_any_whitespace and whitespace_pattern are for JSON. Leave them out.")
-    schema = (schema_of(given[0]) | ({"x-guidance": spacing} if spacing else {})) if given else None
+    schema = schema_of(given[0]) if given else None
+    if spacing := _spacing(asked):
+        if schema is None:
+            raise InvalidRequestError("disable_any_whitespace and whitespace_pattern are for JSON. Leave them out.")
+        if isinstance(own := schema.get("x-guidance", {}), dict):
+            schema["x-guidance"] = own | spacing
     return {"json_schema": schema, "regex": asked.regex, "choice": asked.choice or (), "grammar": asked.grammar}
+
+
+def _spacing(asked: StructuredOutputs) -> dict[str, Any]:
+    """As llguidance's options, which a schema has under x-guidance."""
+    if asked.disable_any_whitespace and asked.whitespace_pattern:
+        raise InvalidRequestError("disable_any_whitespace and whitespace_pattern exclude each other. Drop one.")
+    if asked.disable_any_whitespace or asked.whitespace_pattern == "":
+        return {"whitespace_flexible": False}
+    return {"whitespace_pattern": asked.whitespace_pattern} if asked.whitespace_pattern else {}
 
 
 def _schema(asked: ResponseFormat | None) -> dict[str, Any] | None:

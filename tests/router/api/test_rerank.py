@@ -85,6 +85,14 @@ def test_jinas_shape_with_the_query_computed_once(cluster):
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 4 * len(tokenizer.encode(query))
 
 
+def test_a_document_comes_back_whole_and_each_field_is_read_once(cluster):
+    document = {"text": DOCUMENTS[0], "ids": list(range(50_000))}
+    body = {"query": QUERY, "documents": [document], "rank_fields": ["text"] * 64}
+    [result] = cluster.http.post("/rerank", json=body).json()["results"]
+    assert result["document"] == document
+    assert result["relevance_score"] == pytest.approx(expected(cluster.model, DOCUMENTS[0]), abs=1e-4)
+
+
 @pytest.mark.parametrize("path", ["/score", "/v1/score"])
 @pytest.mark.parametrize("names", [("text_1", "text_2"), ("queries", "documents"), ("queries", "items")])
 @pytest.mark.parametrize("queries", [QUERY, ["a dog", "a fox"]])
@@ -172,6 +180,8 @@ def test_a_bad_template_is_refused(tmp_path, text, cause):
     ("path", "body", "cause"),
     [
         ("/rerank", {"query": " ", "documents": ["a"]}, "query is empty"),
+        ("/rerank", {"query": "🙂", "documents": ["a"], "max_tokens_per_query": 1}, "query is empty"),
+        ("/rerank", {"query": "q", "documents": ["a"], "top_n": -1}, "top_n"),
         ("/rerank", {"query": "q", "documents": []}, "number of documents"),
         ("/rerank", {"query": "q", "documents": ["a"] * 5000}, "up to 4096"),
         ("/rerank", {"query": "q", "documents": ["a", {"image": "x"}]}, "Document 1 has no text"),

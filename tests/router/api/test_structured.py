@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 FLAGS = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+SEMICOLON = {"x-guidance": {"item_separator": ";"}}
 
 
 class Step(BaseModel):
@@ -39,7 +40,13 @@ def test_openais_parse(cluster, openai_client):
         ({"structured_outputs": {"json_object": True}, "max_tokens": 1}, r"\{"),
         ({"structured_outputs": {"json": FLAGS, "disable_any_whitespace": True}}, r"\[(true|false),(true|false)\]"),
         ({"structured_outputs": {"json": json.dumps(FLAGS), "whitespace_pattern": " "}}, r"\[[a-z ]+,[a-z ]+\]"),
+        ({"structured_outputs": {"json": FLAGS, "whitespace_pattern": ""}}, r"\[(true|false),(true|false)\]"),
+        ({"structured_outputs": {"json": FLAGS | SEMICOLON, "disable_any_whitespace": True}}, r"\[[a-z]+;[a-z]+\]"),
         ({"structured_outputs": {"choice": ["up", "down"], "json": None}}, "up|down"),
+        ({"structured_outputs": {"choice": [f"{at:04}" for at in range(2500)]}}, r"([01]\d|2[0-4])\d\d"),
+        ({"structured_outputs": {"choice": ["", "a\x7f"]}}, r"|a\x7f"),
+        ({"structured_outputs": {"grammar": '?start: "a" | "b"'}}, "a|b"),
+        ({"structured_outputs": {"regex": r"a\\"}}, r"a\\"),
         ({"structured_outputs": {"regex": "[0-9]{3}"}, "response_format": {"type": "text"}}, r"\d{3}"),
         ({"structured_outputs": {"grammar": 'root ::= "a" "b"?'}}, "ab?"),
         ({"allowed_token_ids": [65, 66], "bad_words": ["bb"], "max_tokens": 20}, "(a|ba|b$)+"),
@@ -72,9 +79,13 @@ def test_sglangs_fields_for_each_prompt(cluster):
         ({"structured_outputs": {"json": {"type": "nothing"}}}, "nothing"),
         ({"structured_outputs": {"json": FLAGS, "disable_additional_properties": True}}, "disable_additional"),
         ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "are for JSON"),
+        ({"structured_outputs": {"json": FLAGS, "whitespace_pattern": " ", "disable_any_whitespace": True}}, "exclude"),
+        ({"structured_outputs": {"regex": "a\\"}}, "ends in a backslash"),
+        ({"structured_outputs": {"grammar": "root ::= absent"}}, "'absent' not found"),
         ({"structured_outputs": {"choice": []}}, "choice"),
         ({"allowed_token_ids": []}, "is empty"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": -5}, "max_tokens is -5"),
     ],
 )
 def test_refusals(cluster, fields, cause):
