@@ -30,7 +30,7 @@ from decode_worker.strategies.plain import PlainDecoding
 from splitfill.errors import StartupError
 from splitfill.settings import Assignment, Settings
 
-# What drafts must promise. A step that has them does not overlap another, so they must make up for that too.
+# The least speed-up for which drafts run. A step that has them overlaps no other, so they must make up for that too.
 _GAIN, _GAIN_WITH_OVERLAP = 1.03, 1.3
 
 
@@ -100,7 +100,7 @@ def _speculation(settings: Settings, engine: Engine, traits: ModelTraits) -> Spe
 
 
 def _check_same_bits(assignment: Assignment, model: Model) -> None:
-    """Only a launcher tells it the size of prefill's groups. Otherwise their fingerprints keep them apart."""
+    """Only under a launcher does decode know --cp. Elsewhere the router finds that the fingerprints differ."""
     settings = assignment.settings
     uneven = settings.shard_weights and not model.experts and settings.cp != settings.decode_ranks
     if settings.same_bits and uneven and assignment.status_fd is not None:

@@ -7,7 +7,7 @@ from common.protocol.records import Tokens
 SHORTEST_MATCH, LONGEST_MATCH = 2, 16
 
 
-class Lookup:
+class PromptLookup:
     """It follows one earlier passage for as long as the choice does, and searches only when that ends."""
 
     __slots__ = ("_length", "_source", "matched")

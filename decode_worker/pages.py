@@ -31,12 +31,12 @@ class DecodePages:
         """`pools` are by window."""
         self._layout, self._pools, self._states = layout, pools, pools.get(RECURRENT)
         self._by_token = {window: pools[window] for window in layout.windows}
-        # By page of recurrent state: the tables that have it. Its references also count the steps in flight.
-        self._holders = Counter[int]()
+        # By page of recurrent state: how many tables have it. The allocator's count includes steps in flight too.
+        self._state_sharers = Counter[int]()
         self._in_flight = {window: StepsInFlight(pool) for window, pool in pools.items()}
         self.page_tokens, self._pages_for = pools[WHOLE].page_tokens, pools[WHOLE].pages_for
         self.cache = PrefixCache(pools[WHOLE])
-        # Those of cached pages that the next step must make, and the references that they hold until it is over.
+        # The copies of cached pages that the next step must make, and the pages that they hold until it is over.
         self.copies: list[PageCopy] = []
         self._copying: list[int] = []
 
@@ -81,7 +81,7 @@ class DecodePages:
     def reserve(self, length: int, match: Match) -> tuple[PageTables, int]:
         """Also returns how many positions come from the cache."""
         tables = {RECURRENT: tuple(self._states.allocate(1))} if self._states else {}
-        self._holders.update(tables.get(RECURRENT, ()))
+        self._state_sharers.update(tables.get(RECURRENT, ()))
         for window in self._layout.windows[1:]:
             gone = self._gone(window, length)
             tables[window] = (*[GONE] * gone, *self._pools[window].allocate(self._pages_for(length) - gone))
@@ -120,12 +120,12 @@ class DecodePages:
     def fork(self, tables: PageTables, copy_last: bool) -> PageTables:
         for window, pages in tables.by_window.items():
             self._pools[window].share(_held(pages))
-        self._holders.update(tables.by_window.get(RECURRENT, ()))
+        self._state_sharers.update(tables.by_window.get(RECURRENT, ()))
         return PageTables(tables.by_window, copy_last, tables.published)
 
     def release(self, tables: PageTables, at_once: bool = False) -> None:
         """Unless `at_once`, when the steps in flight are over. The last page goes first, as the cache needs."""
-        self._holders.subtract(tables.by_window.get(RECURRENT, ()))
+        self._state_sharers.subtract(tables.by_window.get(RECURRENT, ()))
         for window, pages in tables.by_window.items():
             (self._pools[window].release if at_once else self._in_flight[window].release_later)(_held(pages)[::-1])
 
@@ -141,7 +141,7 @@ class DecodePages:
         """Whether all these can grow to their lengths."""
         if states := self._states:  # the last holder of a shared state needs no copy
             writers = Counter(tables.by_window[RECURRENT][0] for tables, _ in wanted)
-            if sum(min(count, self._holders[page] - 1) for page, count in writers.items()) > states.free:
+            if sum(min(count, self._state_sharers[page] - 1) for page, count in writers.items()) > states.free:
                 return False
         new = sum(self._new_pages(tables, length) for tables, length in wanted)
         borrowers = [tables for tables, _ in wanted if tables.borrows_last]
@@ -167,10 +167,10 @@ class DecodePages:
 
     def _own_state(self, tables: PageTables, states: PageAllocator) -> list[PageCopy]:
         """A step overwrites a state, so choices cannot go on sharing one."""
-        if self._holders[shared := tables.by_window[RECURRENT][0]] == 1:
+        if self._state_sharers[shared := tables.by_window[RECURRENT][0]] == 1:
             return []
         (own,) = states.allocate(1)
-        self._holders.update({shared: -1, own: 1})
+        self._state_sharers.update({shared: -1, own: 1})
         self._in_flight[RECURRENT].release_later([shared])
         tables.by_window = {**tables.by_window, RECURRENT: (own,)}
         return [PageCopy(shared, own, RECURRENT)]

@@ -22,7 +22,7 @@ ChoiceId = tuple[Lease, int]
 
 
 def guessing(choice: int) -> int:
-    """The address of a choice's guesses among a step's results, below PROMPT. Also the way back."""
+    """The `choice`, below PROMPT, of the fragments that hold this choice's guesses. It is its own inverse."""
     return PROMPT - 1 - choice
 
 
@@ -51,7 +51,7 @@ class Continuation(NamedTuple):
 class Plan:
     """For one rank."""
 
-    # Of cached pages that a reservation goes on from. They come first, since the arrivals complete them.
+    # Of cached pages that a reservation shares in part. They run first, since the arrivals fill in the rest.
     copies: list[PageCopy] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
     # The tickets of frames in its inbox that nothing needs.

@@ -65,10 +65,8 @@ class Reservation:
             raise ProtocolError(f"A KV frame has {positions} of stack {frame.stack}, which the job does not need.")
         first = self._shipped[frame.stack].start
         columns = slice(positions.start - first, positions.stop - first, positions.step)
-        has_kv, layer_bytes = (
-            self._has_kv[frame.stack][layers.start : layers.stop, columns],
-            4 * self._stacks[frame.stack].words,
-        )
+        has_kv = self._has_kv[frame.stack][layers.start : layers.stop, columns]
+        layer_bytes = 4 * self._stacks[frame.stack].words
         if has_kv.shape != (len(layers), len(positions)) or frame.data.nbytes != has_kv.size * layer_bytes:
             raise ProtocolError(f"A KV frame of {frame.data.nbytes} bytes does not fit {positions} of layers {layers}.")
         new = has_kv.size - int(np.count_nonzero(has_kv))

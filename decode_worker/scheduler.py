@@ -83,13 +83,13 @@ class DecodeScheduler:
             batch.receive(item)
 
     def plan(self) -> GroupPlan | None:
-        if any(batch.pages.steps_in_flight for batch in self.batches) and any(each.speculates for each in self.batches):
+        batches = self.batches
+        if any(batch.pages.steps_in_flight for batch in batches) and any(batch.speculates for batch in batches):
             self._admit()
             return None
-        batches = self.batches
         plans = {rank: plan for rank, batch in enumerate(batches) if (plan := batch.plan())}
         self._admit()
-        rows: list[list[str]] = [[] for _ in self.batches]  # the adapter of each
+        rows: list[list[str]] = [[] for _ in batches]  # the adapter of each
         for rank, plan in plans.items():
             for each in plan.continuations:
                 rows[rank] += [each.job.adapter] * (1 if self._in_blocks else len(each.positions))

@@ -1,4 +1,4 @@
-"""How many drafts a step runs. One stands only if it is drawn there anyway, so this decides speed alone."""
+"""How many drafts a step runs. A draft is accepted only if it is drawn anyway, so this decides speed alone."""
 
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from common.protocol.jobs import Job
 from common.protocol.records import Tokens
-from decode_worker.ngram import LONGEST_MATCH, Lookup
+from decode_worker.ngram import LONGEST_MATCH, PromptLookup
 
 MOST_DRAFTS = 12
 # A step with drafts has at most this many rows, and half as many choices.
@@ -23,7 +23,7 @@ class Drafting(Protocol):
     job: Job
     tokens: Tokens
     length: int
-    lookup: Lookup
+    lookup: PromptLookup
     guesses: dict[int, int]
 
 
@@ -31,7 +31,7 @@ Choice = TypeVar("Choice", bound=Drafting)
 
 
 class Acceptance:
-    """How often each kind of guess has held, run or not. So drafting that has stopped can start again."""
+    """The acceptance rate of each kind of guess. Those that were not run count too, so drafting can start again."""
 
     def __init__(self) -> None:
         self._estimates: dict[Hashable, tuple[float, int]] = {}
@@ -72,7 +72,7 @@ class Speculation:
         counts = zip(ready, self.counts(chances), strict=True)
         return {each: guessed.get(each) or each.lookup.draft(each.tokens, count) for each, count in counts if count}
 
-    def ngram_chances(self, job: Job, lookup: Lookup, log: Tokens, length: int) -> list[float]:
+    def ngram_chances(self, job: Job, lookup: PromptLookup, log: Tokens, length: int) -> list[float]:
         """For each draft that the choice could have next, the chance that it holds if all before it have."""
         if not self._ngrams:
             return []

@@ -50,10 +50,8 @@ class KvExporter:
     def _copy(self, job: Job, index: int, positions: range, slots: Tensor) -> Callable[[], Iterator[KvFrame]]:
         """To the staging buffer if it has room and the destination may be able to read it, or else to the host."""
         stack, staging = self._pool.layout.stacks[index], self._staging
-        whole, nbytes = (
-            KvFrame(job.lease, positions, range(len(stack.layers)), None, index),
-            len(positions) * stack.token_bytes,
-        )
+        whole = KvFrame(job.lease, positions, range(len(stack.layers)), None, index)
+        nbytes = len(positions) * stack.token_bytes
         if staging and job.kv_destination not in staging.refused_by and (region := staging.take(nbytes)):
             self._pool.read(index, slots, staging.words(region).view(len(positions), len(stack.layers), -1))
             return lambda: iter([whole._replace(data=region)])

@@ -64,10 +64,11 @@ class PrefillRank(Rank[Plan]):
         for job, result in await step:
             if isinstance(result, Event):
                 faults.append(result)
+            elif isinstance(result, Fragment):
+                self._meter.count("shipped_bytes", result.records.nbytes)
+                self._shipper.ship(job.destination, result)
             else:
-                self._meter.count(
-                    "shipped_bytes", (result.records if isinstance(result, Fragment) else result.data).nbytes
-                )
-                self._shipper.ship(job.destination if isinstance(result, Fragment) else job.kv_destination, result)
+                self._meter.count("shipped_bytes", result.data.nbytes)
+                self._shipper.ship(job.kv_destination, result)
         self.on_status()
         return faults

@@ -65,7 +65,7 @@ class PrefillRunner:
         if store:
             store.copy(plan.copies)
         if not plan.chunks:
-            return list
+            return list  # called, it gives nothing to ship
         rows, readouts, results = _Rows(), list[Readout](), Shipments()
         computed = [chunk for chunk in plan.chunks if not chunk.cached]
         for chunk in computed:

@@ -17,7 +17,7 @@ from splitfill.settings import Assignment, Settings
 _STAGING_PART = 4
 # Two steps are in flight while decode copies a third.
 STAGED_STEPS = 3
-# A layer's context as sent, as received, in order, and the next layer's on its way.
+# Copies of a layer's gathered KV that exist at once: as sent, as received and in order, and the next layer's.
 _GATHERED_COPIES = 5
 # With divided weights every rank runs all of a step's rows, so a step stops growing at this many ranks.
 _SHARDED_CHUNK_RANKS = 2

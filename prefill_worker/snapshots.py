@@ -17,11 +17,11 @@ MOST_SHIPPED = 8
 
 
 class _Prefix(NamedTuple):
-    salt: str
+    namespace: str
     key: bytes
 
     def begins(self, other: "_Prefix") -> bool:
-        return self.salt == other.salt and other.key.startswith(self.key)
+        return self.namespace == other.namespace and other.key.startswith(self.key)
 
 
 def _prefix(prompt: Prompt, tokens: int | None = None) -> _Prefix:

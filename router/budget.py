@@ -14,7 +14,7 @@ from splitfill.errors import OverloadedError
 # requests that are under way and cannot wait.
 SMALL_BYTES = 1 << 20
 _SHARES = (3 / 8, 1 / 2)
-# Each has a socket buffer full of its body, which is not charged yet.
+# Each large request that waits has a socket buffer full of its body, which is not charged yet.
 _MOST_LARGE_WAITING = 512
 
 

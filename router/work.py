@@ -71,8 +71,10 @@ def check() -> None:
 
 
 def give_way() -> None:
-    """Call between pieces that use numpy. Each time that it drops the GIL for an instant, a waiting thread starts its
-    switch interval again, and so would never ask for a turn."""
+    """Lets other threads have the GIL. Call it between pieces that use numpy.
+
+    numpy drops the GIL for instants, and each restarts a waiting thread's switch interval, so that thread starves.
+    """
     if time.monotonic() > getattr(_turn, "ends_s", 0):
         time.sleep(_WAKE_S)
         _turn.ends_s = time.monotonic() + _TURN_S

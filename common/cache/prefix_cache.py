@@ -21,7 +21,7 @@ def common_tokens(left: bytes, right: bytes) -> int:
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """A page. Only a full one has children. A root has no page, and its salt for a key."""
+    """A page. Only a full one has children. A root has no page, and its namespace for a key."""
 
     key: bytes
     page: int = -1
@@ -64,8 +64,8 @@ class PrefixCache:
     def is_idle(self, page: int) -> bool:
         return page in self._idle
 
-    def match(self, salt: str, tokens: bytes) -> Match:
-        if not (node := self._roots.get(salt.encode())):
+    def match(self, namespace: str, tokens: bytes) -> Match:
+        if not (node := self._roots.get(namespace.encode())):
             return Match(0, [])
         pages: list[int] = []
         for start in range(0, len(tokens), self._page_bytes):
@@ -83,10 +83,10 @@ class PrefixCache:
             self._idle.pop(page, None)
         return self._pages.share(pages)
 
-    def publish(self, salt: str, parent_page: int | None, key: bytes, page: int) -> int:
+    def publish(self, namespace: str, parent_page: int | None, key: bytes, page: int) -> int:
         """Offers the page that follows `parent_page`. Returns it, or the one that the cache has for these tokens."""
         if parent_page is None:
-            parent = self._roots.setdefault(salt.encode(), _Node(salt.encode()))
+            parent = self._roots.setdefault(namespace.encode(), _Node(namespace.encode()))
         else:
             parent = self._nodes[parent_page]
         known, shared = parent.closest_child(key)

@@ -67,7 +67,7 @@ def max_model_len(config: Any, settings: Settings) -> int:
         limit = max(limit, int(trained_len * (rope.get("factor") or 1)))
     elif rope.get("rope_type") == "longrope":  # past this length it changes the angles of positions already computed
         limit = trained_len
-    # Llama 4. Within its first chunk attention is plainly causal, and below its floor the temperature is 1.
+    # Llama 4 is served only as far as its chunked attention is plainly causal, and its attention temperature is 1.
     if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
         limit = min(limit, getattr(config, "attention_chunk_size", None) or limit)
     if getattr(config, "attn_temperature_tuning", False):

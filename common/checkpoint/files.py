@@ -1,7 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,11 @@ def read_text(path: Path) -> str:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from None
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[int, int, int]]:
+    """They change when a file is written or replaced."""
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
 class Files:
@@ -82,11 +87,7 @@ class Files:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Weights that are written while they are read would be those of no model."""
-
-        def stamps() -> list[tuple[int, int, int]]:
-            return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.weights)]
-
-        before = stamps()
+        before = stamps(self.weights)
         yield
-        if stamps() != before:
+        if stamps(self.weights) != before:
             raise StartupError(f"The weights of {self.name} changed while they were being loaded. Start again.")

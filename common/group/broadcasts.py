@@ -19,7 +19,7 @@ _TIMEOUT = timedelta(minutes=5)
 _MOST_GROUPS = 16
 
 
-class Broadcasts(BroadcastsServicer):
+class BroadcastReceiver(BroadcastsServicer):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._groups: dict[str, tuple[Any, torch.device]] = {}

@@ -22,7 +22,7 @@ from splitfill.settings import Assignment
 
 # The leader may still be loading weights.
 _LEADER_WAIT_S = 1800
-# Then its name is looked up again: a leader that is replaced may get another address.
+# For one try. Each looks the name up again, since a leader that is replaced may get another address.
 _CONNECT_S = 3.0
 
 
@@ -32,7 +32,7 @@ class Follower(Generic[Plan]):
     ) -> None:
         """A decode rank has a `pool` of its own, whose pages the leader gives out."""
         self._assignment, self._lifecycle, self._rank, self._pool = assignment, lifecycle, rank, pool
-        # The leader has at most two steps in flight, which bounds both.
+        # The leader has at most two steps in flight, which bounds this queue and the next.
         self._running: asyncio.Queue[asyncio.Future[Results]] = asyncio.Queue(2)
         self._finished: Outbox[Results | Verdict] = Outbox()
         self._chores: asyncio.Queue[Chore] = asyncio.Queue()
@@ -50,7 +50,7 @@ class Follower(Generic[Plan]):
             async with connect(address) as channel:
                 stream = GroupStub(channel).Join()
                 await until_one_ends(
-                    self._report(stream), self._obey(stream, address), self._collect(), self._do_chores()
+                    self._send_reports(stream), self._read_orders(stream, address), self._collect(), self._run_chores()
                 )
         except LINK_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNAUTHENTICATED:
@@ -59,7 +59,7 @@ class Follower(Generic[Plan]):
         finally:
             self._rank.close()
 
-    async def _report(self, stream: Any) -> None:
+    async def _send_reports(self, stream: Any) -> None:
         identity = wire.write_identity(self._rank.presented())
         await stream.write(pb.RankReport(rank=self._assignment.rank, identity=identity, pool=self._pool))
         while True:
@@ -69,7 +69,7 @@ class Follower(Generic[Plan]):
             verdicts = [each for each in done if isinstance(each, Verdict)]
             await stream.write(pb.RankReport(steps=steps, status=status, verdicts=verdicts))
 
-    async def _obey(self, stream: Any, address: str) -> None:
+    async def _read_orders(self, stream: Any, address: str) -> None:
         rank, orders = self._rank, heard(stream)
         while not (order := await anext(orders)).HasField("welcome"):
             pass
@@ -83,15 +83,15 @@ class Follower(Generic[Plan]):
             elif order.HasField("chore"):
                 self._chores.put_nowait(order.chore)
 
-    async def _do_chores(self) -> None:
-        async def do(chore: Chore) -> None:
+    async def _run_chores(self) -> None:
+        async def run(chore: Chore) -> None:
             verdict = await self._rank.updates.run(chore)
             verdict.number = chore.number
             self._finished.put(verdict)
 
         async with asyncio.TaskGroup() as chores:  # side by side, since steps may wait for one while another copies
             while True:
-                chores.create_task(do(await self._chores.get()))
+                chores.create_task(run(await self._chores.get()))
 
     async def _collect(self) -> None:
         while True:

@@ -10,7 +10,7 @@ from typing import Any, Generic
 import grpc
 
 from common.cache.pages import Shard
-from common.group.broadcasts import Broadcasts
+from common.group.broadcasts import BroadcastReceiver
 from common.group.rank import Plan, Rank, Results
 from common.group.rendezvous import meet, open_store
 from common.net.links import LINK_ERRORS, Outbox, describe, heard, listening, new_server, until_one_ends
@@ -50,17 +50,19 @@ class Leader(GroupServicer, Generic[Plan]):
         lifecycle: Lifecycle,
         rank: Rank[Plan],
         progress: Callable[[], int],
-        hear: Callable[[int, pb.RankStatus], None] = lambda *_: None,
+        on_status: Callable[[int, pb.RankStatus], None] = lambda *_: None,
     ) -> None:
-        """`hear` is told each status of each rank."""
-        self._assignment, self._lifecycle, self._rank, self._hear = assignment, lifecycle, rank, hear
-        self.worker: Worker[Plan, Results] = Worker(progress, lifecycle, assignment.settings.drain_timeout, self._do)
+        """`on_status` is called with the number and each status of each rank."""
+        self._assignment, self._lifecycle, self._rank, self._on_status = assignment, lifecycle, rank, on_status
+        self.worker: Worker[Plan, Results] = Worker(
+            progress, lifecycle, assignment.settings.drain_timeout, self._run_chore
+        )
         self.worker.rank_work = lambda: tuple(each.work for each in self._statuses if each.HasField("work"))
         self.server = new_server()
         add_WorkerServicer_to_server(self.worker, self.server)
         add_GroupServicer_to_server(self, self.server)
         add_BundlesServicer_to_server(rank.updates.bundles, self.server)
-        add_BroadcastsServicer_to_server(Broadcasts(rank.device), self.server)
+        add_BroadcastsServicer_to_server(BroadcastReceiver(rank.device), self.server)
         self._chores = itertools.count()
         self._followers: dict[int, _Follower] = {}
         self._everyone_joined = asyncio.Event()
@@ -123,9 +125,9 @@ class Leader(GroupServicer, Generic[Plan]):
             follower.orders.put(pb.Order(plan=order), len(order))
             follower.steps.append(asyncio.Future())
             answers.append(follower.steps[-1])
-        return asyncio.create_task(_joined([self._rank.launch(plan), *answers]))
+        return asyncio.create_task(_all_results([self._rank.launch(plan), *answers]))
 
-    async def _do(self, chore: Chore) -> Verdict:
+    async def _run_chore(self, chore: Chore) -> Verdict:
         """The first fault that any rank finds, or else the leader's verdict."""
         chore.number, verdicts = next(self._chores), []
         for follower in self._followers.values() if chore.kind != Chore.SURVEY else ():
@@ -138,13 +140,13 @@ class Leader(GroupServicer, Generic[Plan]):
         if status.congested != self._statuses[number].congested:
             self.worker.wake()
         self._statuses[number] = status
-        self._hear(number, status)
+        self._on_status(number, status)
         if status.stopping:
             self._lifecycle.stopping.set()
         for event in status.undelivered:
             self.worker.tell_routers(wire.read_event(event))
 
-    async def _listen(self, number: int, reports: Any) -> None:
+    async def _read_reports(self, number: int, reports: Any) -> None:
         async for report in reports:
             self._note_status(number, report.status)
             for verdict in report.verdicts:
@@ -155,7 +157,7 @@ class Leader(GroupServicer, Generic[Plan]):
                     fragments = [each for table in results.fragments for each in wire.read_fragments(table)]
                     step.set_result([*fragments, *map(wire.read_event, results.events)])
 
-    async def _instruct(self, number: int, context: Any) -> None:
+    async def _send_orders(self, number: int, context: Any) -> None:
         while True:
             for order in await self._followers[number].orders.take() or [pb.Order()]:
                 await context.write(order)
@@ -165,13 +167,12 @@ class Leader(GroupServicer, Generic[Plan]):
         rank = None
         try:
             hello = await anext(reports)
-            if (
-                not hello.rank or hello.rank in self._followers
-            ):  # such as the successor of a rank whose loss is not known yet
+            # A rank's successor may come before its loss is known.
+            if not hello.rank or hello.rank in self._followers:
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"the group already has a rank {hello.rank}")
             rank = hello.rank
-            self._enrol(rank, wire.read_identity(hello.identity), hello.pool)
-            await until_one_ends(self._listen(rank, reports), self._instruct(rank, context))
+            self._register(rank, wire.read_identity(hello.identity), hello.pool)
+            await until_one_ends(self._read_reports(rank, reports), self._send_orders(rank, context))
         except StartupError as error:
             self._break(error)
         except LINK_ERRORS as error:
@@ -182,7 +183,7 @@ class Leader(GroupServicer, Generic[Plan]):
                 self._break(PeerLostError(f"Lost rank {rank}: its stream ended."))
             raise
 
-    def _enrol(self, rank: int, identity: Identity, pool: pb.DecodePool) -> None:
+    def _register(self, rank: int, identity: Identity, pool: pb.DecodePool) -> None:
         if difference := first_difference(self._rank.presented().fingerprint, identity.fingerprint):
             raise StartupError(f"Ranks 0 and {rank} cannot work together: {difference}.")
         self._followers[rank] = _Follower(identity, pool)
@@ -194,5 +195,5 @@ class Leader(GroupServicer, Generic[Plan]):
             self._broken.set_exception(error)
 
 
-async def _joined(answers: list[asyncio.Future[Results]]) -> Results:
+async def _all_results(answers: list[asyncio.Future[Results]]) -> Results:
     return [result for answer in answers for result in await answer]

@@ -9,7 +9,7 @@ import torch
 
 from common.group.collectives import Collectives
 from common.group.thread import ModelThread
-from common.group.updates import Live, RankUpdates
+from common.group.updates import LiveModel, RankUpdates
 from common.protocol.messages import Event, Fragment, Identity
 from splitfill._internal import group_pb2 as pb
 
@@ -36,7 +36,7 @@ class Rank(ABC, Generic[Plan]):
         flags: Mapping[str, object],
         device: torch.device,
         card_id: str,
-        live: Live,
+        live: LiveModel,
     ) -> None:
         """`flags` are the settings that all `ranks` must share, beside the fingerprint."""
         self.thread, self.codec, self.ranks, self.device, self.card_id = thread, codec, ranks, device, card_id
@@ -55,7 +55,7 @@ class Rank(ABC, Generic[Plan]):
 
     @abstractmethod
     def rehearse(self) -> None:
-        """Runs steps whose results nobody reads."""
+        """Runs dummy steps, whose results nobody reads."""
 
     @abstractmethod
     def launch(self, plan: Plan) -> asyncio.Future[Results]:

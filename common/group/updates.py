@@ -12,7 +12,7 @@ from common.protocol.ledger import WEIGHTS, Entry, Ledger
 from splitfill._internal import cluster_pb2 as pb
 from splitfill.errors import SplitfillError, StartupError
 
-# Raised to end the process. Its successor loads the checkpoint and then the later update alone, as all others do.
+# An update cannot be undone, so this ends the process. Its successor starts from the checkpoint, as the others have.
 LOST_RACE = "Two routers changed the weights at once, and the later update does not cover the earlier one's tensors."
 
 
@@ -29,7 +29,9 @@ class Coverage(NamedTuple):
     drafts: bool = False
 
 
-class Live(Protocol):
+class LiveModel(Protocol):
+    """A model whose weights and adapters can change while it serves."""
+
     def survey(self, items: Sequence[Item]) -> Coverage: ...
     def check(self, bundle: Bundle) -> Coverage: ...
     def load(self, bundle: Bundle) -> None: ...
@@ -39,7 +41,7 @@ class Live(Protocol):
 
 
 class RankUpdates:
-    def __init__(self, thread: ModelThread, live: Live) -> None:
+    def __init__(self, thread: ModelThread, live: LiveModel) -> None:
         self._thread, self._live = thread, live
         self.bundles, self._ledger = Bundles(), Ledger()
         # Fetched for an entry that is yet to be applied, by its key.
@@ -47,7 +49,7 @@ class RankUpdates:
         self._adapters: set[str] = set()
 
     async def run(self, chore: pb.Chore) -> pb.Verdict:
-        """A load of weights that fails raises, and so ends the process: its model is a mixture."""
+        """Faults become verdicts. But a failed load of weights raises and ends the process: its model is half new."""
         entry = wire.read_entry(chore.entry)
         if chore.kind == pb.Chore.APPLY and entry.key == WEIGHTS:
             await self._apply(entry)
@@ -56,7 +58,7 @@ class RankUpdates:
             return await self._run(chore, entry) or pb.Verdict()
         except StartupError as error:
             return pb.Verdict(refusal=str(error))
-        except (SplitfillError, OSError, MemoryError, RuntimeError) as error:  # torch's lack of memory is the last
+        except (SplitfillError, OSError, MemoryError, RuntimeError) as error:  # torch raises RuntimeError for OOM
             return pb.Verdict(failure=str(error) or type(error).__name__)
         except Exception as error:  # it would end a follower, and make a leader look lost
             if chore.kind == pb.Chore.APPLY:

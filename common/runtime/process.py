@@ -73,7 +73,7 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def _tell(assignment: Assignment, **status: object) -> None:
+def _tell_launcher(assignment: Assignment, **status: object) -> None:
     if assignment.status_fd is not None:
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
             os.write(assignment.status_fd, json.dumps(status).encode() + b"\n")
@@ -82,7 +82,7 @@ def _tell(assignment: Assignment, **status: object) -> None:
 def _beat_until_ready(assignment: Assignment, lifecycle: Lifecycle) -> None:
     """On a thread, since imports and downloads block the event loop. Later beats must show that the loop runs."""
     while not lifecycle.ready.is_set():
-        _tell(assignment, version=_version(lifecycle))
+        _tell_launcher(assignment, version=_version(lifecycle))
         time.sleep(HEARTBEAT_S)
 
 
@@ -110,7 +110,7 @@ async def _main(service: Service, assignment: Assignment, lifecycle: Lifecycle, 
         gc.freeze()  # a full collection would otherwise walk all of torch's objects, mid-step
         version = _version(lifecycle)
         while True:
-            _tell(assignment, ready=True, version=version)
+            _tell_launcher(assignment, ready=True, version=version)
             await asyncio.sleep(HEARTBEAT_S)
 
     def stop() -> None:
@@ -129,7 +129,7 @@ async def _main(service: Service, assignment: Assignment, lifecycle: Lifecycle, 
             await service(assignment, lifecycle)
         status = 0
     except* StartupError as errors:
-        _tell(assignment, error=str(errors.exceptions[0]), version=_version(lifecycle))
+        _tell_launcher(assignment, error=str(errors.exceptions[0]), version=_version(lifecycle))
         if assignment.status_fd is None:
             logger.error("%s", errors.exceptions[0])
     except* PeerLostError as errors:

@@ -13,13 +13,15 @@ from common.protocol.ledger import WEIGHTS, Abort, Entry, Ledger
 from common.protocol.messages import FRAME_BYTES, Action, Cancel, Control, Event, Fragment, Identity, Load, Outcome
 from splitfill._internal import cluster_pb2 as pb
 
-# A control in an outbox acknowledges that control, and an entry says that it is applied.
-Item = Event | Fragment | Control | Entry | Abort
+# What a worker sends a router. A control is its own acknowledgement, and an entry says that it has been applied.
+Outgoing = Event | Fragment | Control | Entry | Abort
 # A control that is older than this many is carried out again if its router repeats it, which does no harm.
 _REMEMBERED_CONTROLS = 1024
 
 
-class Obeying(Protocol):
+class JobQueue(Protocol):
+    """The part of a scheduler that routers command."""
+
     def add(self, job: Job) -> None: ...
     def cancel(self, cancel: Cancel) -> None: ...
     def drop_owner(self, owner: int) -> None: ...
@@ -34,9 +36,9 @@ class Routers:
     """Each stream has a number, the `owner` of its jobs. Calls `wake` when the scheduler may have more to plan."""
 
     def __init__(
-        self, wake: Callable[[], None], new_outbox: Callable[[Callable[[], None]], Outbox[Item]] = Outbox
+        self, wake: Callable[[], None], new_outbox: Callable[[Callable[[], None]], Outbox[Outgoing]] = Outbox
     ) -> None:
-        self.outboxes: dict[int, Outbox[Item]] = {}
+        self.outboxes: dict[int, Outbox[Outgoing]] = {}
         self._wake, self._new_outbox = wake, new_outbox
         self._readers: dict[int, JobReader] = {}
         self._owners = itertools.count(1)
@@ -56,12 +58,12 @@ class Routers:
         entries = map(wire.write_entry, self.ledger.entries.values())
         return pb.Report(identity=wire.write_identity(identity), entries=entries)
 
-    def detach(self, owner: int, scheduler: Obeying) -> None:
+    def detach(self, owner: int, scheduler: JobQueue) -> None:
         del self.outboxes[owner], self._readers[owner]
         scheduler.drop_owner(owner)
         self._wake()
 
-    def obey(self, owner: int, commands: pb.Commands, scheduler: Obeying) -> None:
+    def obey(self, owner: int, commands: pb.Commands, scheduler: JobQueue) -> None:
         for control in map(wire.read_control, commands.controls):
             if control not in self._carried_out:  # a router repeats its controls on every new stream
                 _carry_out(control, scheduler)
@@ -83,7 +85,7 @@ class Routers:
         if commands.ListFields():
             self._wake()
 
-    def applied(self, entry: Entry, scheduler: Obeying) -> None:
+    def applied(self, entry: Entry, scheduler: JobQueue) -> None:
         """The ranks have loaded it, and no step is in flight. Routers reopen the jobs that it has outdated."""
         if self.owed.get(entry.key) == entry:
             del self.owed[entry.key]
@@ -114,7 +116,7 @@ class Routers:
         return outbox is not None and outbox.congested
 
     def tell_all(self, item: Event | Entry | Abort) -> None:
-        """Such an event is for a lease that the scheduler may have forgotten. Routers ignore each other's leases."""
+        """An event goes this way if the scheduler no longer knows its router. The others ignore its lease."""
         for outbox in self.outboxes.values():
             outbox.put(item, item.size_bytes)
 
@@ -122,7 +124,7 @@ class Routers:
         return job.weights != self.ledger.weights.value or not self.ledger.has_adapter_of(job)
 
 
-def write_report(items: list[Item], load: Load) -> pb.Report:
+def write_report(items: list[Outgoing], load: Load) -> pb.Report:
     return pb.Report(
         load=pb.Load(**load._asdict()),
         fragments=wire.write_fragments(items),
@@ -133,7 +135,7 @@ def write_report(items: list[Item], load: Load) -> pb.Report:
     )
 
 
-def _carry_out(control: Control, scheduler: Obeying) -> None:
+def _carry_out(control: Control, scheduler: JobQueue) -> None:
     match control.action:
         case Action.FLUSH_CACHE:
             scheduler.flush_cache()

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from common.protocol import wire
 from common.protocol.ledger import PAUSE, Entry
 from common.protocol.messages import Load
-from common.runtime.routers import Obeying, Routers
+from common.runtime.routers import JobQueue, Routers
 from splitfill._internal import cluster_pb2 as pb
 
 # Has every rank of the worker do a chore.
@@ -18,7 +18,7 @@ _RETRY_S = 1.0
 logger = logging.getLogger(__name__)
 
 
-class Updating:
+class Updater:
     def __init__(self, routers: Routers, run: RunChore, wake: Callable[[], None]) -> None:
         self._routers, self._run, self._wake = routers, run, wake
         self._fetched: dict[str, Entry] = {}
@@ -38,6 +38,7 @@ class Updating:
         return next(filter(self._is_ready, self._routers.owed.values()), None)
 
     async def fetch(self) -> None:
+        """Has the ranks get the bundle of each entry that is owed, whenever `news` is set."""
         while True:
             await self.news.wait()
             self.news.clear()
@@ -48,8 +49,8 @@ class Updating:
                         self._fetched[entry.key] = entry
                         self._wake()
 
-    async def apply(self, scheduler: Obeying) -> None:
-        """With no step in flight."""
+    async def apply(self, scheduler: JobQueue) -> None:
+        """Has the ranks load what they have fetched, and tells the routers. No step may be in flight."""
         while entry := self.ready:
             done = entry.key == PAUSE or await self._do(pb.Chore.APPLY, entry)
             if self._fetched.get(entry.key) == entry:

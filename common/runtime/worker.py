@@ -10,8 +10,8 @@ from common.net.links import HEARTBEAT_S, LINK_ERRORS, Outbox, heard, until_one_
 from common.net.timeouts import AwakeTimeout
 from common.protocol.messages import Identity, Load
 from common.runtime.process import Lifecycle
-from common.runtime.routers import Item, Obeying, Routers, write_report
-from common.runtime.updating import RunChore, Updating
+from common.runtime.routers import JobQueue, Outgoing, Routers, write_report
+from common.runtime.updating import RunChore, Updater
 from splitfill._internal import cluster_pb2 as pb
 from splitfill._internal.cluster_pb2_grpc import WorkerServicer
 
@@ -24,7 +24,7 @@ STALL_LIMIT_S = 120.0
 _IDLE_BEATS = 3
 
 
-class Scheduler(Obeying, Protocol[Step, Result]):
+class Scheduler(JobQueue, Protocol[Step, Result]):
     def plan(self) -> Step | None: ...
     def record(self, step: Step, result: Result) -> None: ...
     def load(self) -> Load: ...
@@ -42,7 +42,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         self._progress, self._lifecycle, self._drain_timeout_s = progress, lifecycle, drain_timeout_s
         self._routers = routers = Routers(self.wake)
         self.emit, self.congested, self.tell_routers = routers.emit, routers.congested, routers.tell_all
-        self._run_chore, self._updating = run_chore, Updating(routers, run_chore, self.wake)
+        self._run_chore, self._updater = run_chore, Updater(routers, run_chore, self.wake)
         self.rank_work: Callable[[], tuple[Any, ...]] = tuple
         self._work = asyncio.Event()
         self._in_flight: deque[tuple[Step, Awaitable[Result]]] = deque()
@@ -62,8 +62,8 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         self._scheduler, self._identity = scheduler, identity
         self._lifecycle.fingerprint.update(identity.fingerprint)
         self._lifecycle.ready.set()
-        steps = self._step(launch, 2 if overlap else 1)
-        await until_one_ends(steps, self._updating.fetch(), self._watch_progress(), self._drain())
+        steps = self._step_loop(launch, 2 if overlap else 1)
+        await until_one_ends(steps, self._updater.fetch(), self._watch_progress(), self._drain())
 
     async def _drain(self) -> None:
         await self._lifecycle.stopping.wait()
@@ -75,13 +75,13 @@ class Worker(WorkerServicer, Generic[Step, Result]):
                     load = self._scheduler.load()
                     idle_beats = 0 if load.running or load.waiting else idle_beats + 1
 
-    async def _step(self, launch: Callable[[Step], Awaitable[Result]], depth: int) -> None:
+    async def _step_loop(self, launch: Callable[[Step], Awaitable[Result]], depth: int) -> None:
         while True:
             if not self._in_flight:
-                await self._updating.apply(self._scheduler)
+                await self._updater.apply(self._scheduler)
             self._work.clear()
-            held = self._routers.ledger.frozen or self._updating.ready
-            while not held and len(self._in_flight) < depth and (step := self._scheduler.plan()) is not None:
+            on_hold = self._routers.ledger.frozen or self._updater.ready
+            while not on_hold and len(self._in_flight) < depth and (step := self._scheduler.plan()) is not None:
                 self._in_flight.append((step, launch(step)))
             if self._in_flight:
                 step, result = self._in_flight[0]
@@ -106,7 +106,7 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         owner, hello = self._routers.attach(), self._routers.hello(self._identity)
         try:
             await until_one_ends(
-                self._obey(context, owner), self._report(context, hello, self._routers.outboxes[owner])
+                self._read_commands(context, owner), self._send_reports(context, hello, self._routers.outboxes[owner])
             )
         except LINK_ERRORS:
             pass
@@ -117,16 +117,16 @@ class Worker(WorkerServicer, Generic[Step, Result]):
         await self._lifecycle.ready.wait()
         return await asyncio.shield(self._run_chore(chore))  # its ranks answer even if the router has left
 
-    async def _obey(self, context: Any, owner: int) -> None:
+    async def _read_commands(self, context: Any, owner: int) -> None:
         async for commands in heard(context):
             self._routers.obey(owner, commands, self._scheduler)
             if commands.entries:
-                self._updating.news.set()
+                self._updater.news.set()
 
-    async def _report(self, context: Any, hello: pb.Report, outbox: Outbox[Item]) -> None:
+    async def _send_reports(self, context: Any, hello: pb.Report, outbox: Outbox[Outgoing]) -> None:
         await context.write(hello)
         while True:
             items = await outbox.take()
             draining = self._lifecycle.stopping.is_set()
             load = self._scheduler.load()._replace(progress=self._progress(), draining=draining, ranks=self.rank_work())
-            await context.write(write_report(items, self._updating.reported(load)))
+            await context.write(write_report(items, self._updater.reported(load)))

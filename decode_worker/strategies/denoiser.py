@@ -113,19 +113,15 @@ class Denoiser:
         canvas.tokens = prediction.drawn.where(kept, self._device.to_device(self._noise(canvas).tokens))
 
         canvas.history = [*canvas.history, prediction.best][-1 - schedule.stability_threshold :]
-        comparable, last = (
-            len(canvas.history) > schedule.stability_threshold,
-            canvas.step == schedule.max_denoising_steps,
-        )
+        comparable = len(canvas.history) > schedule.stability_threshold
+        last = canvas.step == schedule.max_denoising_steps
         changes = (torch.stack(canvas.history) != prediction.best).sum(dtype=torch.float32)
-        signs, words = (
-            self._device.to_host(torch.stack([entropies.mean(), changes])),
-            self._device.to_host(prediction.words),
-        )
+        convergence = self._device.to_host(torch.stack([entropies.mean(), changes]))
+        words = self._device.to_host(prediction.words)
         choice, positions, columns = canvas.choice, canvas.positions, job.output_scoring.columns
 
         def outcome() -> Fragment | Event | None:
-            mean_entropy, changed = signs()
+            mean_entropy, changed = convergence()
             if not np.isfinite(mean_entropy):
                 return not_finite(job.lease, positions[-1])._replace(choice=choice)
             if last or (comparable and not changed and mean_entropy < schedule.confidence_threshold):

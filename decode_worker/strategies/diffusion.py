@@ -77,10 +77,8 @@ class DiffusionDecoding:
         return self._denoiser.launch(canvases, model.denoise(tokens, soft_embeddings, step))
 
     def _canvas(self, each: Continuation) -> Canvas:
-        start, key = (
-            self._schedule.block_start(each.job.prompt_length, each.positions.stop),
-            (each.job.lease, each.choice),
-        )
+        start = self._schedule.block_start(each.job.prompt_length, each.positions.stop)
+        key = each.job.lease, each.choice
         if key not in self._canvases or self._canvases[key].positions.start != start:
             self._canvases[key] = self._denoiser.begin(each.job, each.choice, start)
         return self._canvases[key]

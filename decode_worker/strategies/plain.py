@@ -62,7 +62,7 @@ class PlainDecoding:
         first_rows = set(self._drawn_rows.values())
 
         def collect() -> Results:
-            # A draft's fault is none of its choice's. If the draft stands, the next step meets the fault again.
+            # A fault in a draft's row is dropped. If the draft is accepted, the next step meets the fault again.
             return guessed() + [
                 result._replace(choice=readout.choice) if isinstance(result, Event) else result
                 for readout, result in head.collect()

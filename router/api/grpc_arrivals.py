@@ -19,7 +19,7 @@ _LATE_S = 0.25
 class Arrivals:
     """Only a few messages at a time are read uncharged. Each has a slot until it is charged.
 
-    A call holds nothing while it waits for a slot, so those that wait for the budget in a slot never wait for it.
+    A call that waits for a slot holds none of the budget, so it cannot deadlock with one that waits for the budget.
     """
 
     def __init__(self, budget: Budget, settings: Settings) -> None:

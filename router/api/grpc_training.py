@@ -39,7 +39,7 @@ def training_handler(updates: Updates | None, stall_s: float) -> grpc.GenericRpc
 
 
 async def _messages(context: Any, stall_s: float) -> AsyncIterator[Any]:
-    """Never ends without an error: a call that is cancelled looks like one that is complete."""
+    """The end of the stream is an error, since gRPC shows a cancelled call and a complete one alike."""
     while True:
         try:
             message = await asyncio.wait_for(context.read(), stall_s)

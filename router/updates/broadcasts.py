@@ -41,7 +41,7 @@ class Broadcasts:
         self._gathered: _Gathered | None = None
         # The last broadcast's version and names, if it was applied before its trainer said that it had ended.
         self._applied: tuple[str, set[str]] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def join(self, group: pb.TrainerGroup) -> None:
         await self.leave(group.name)
@@ -58,17 +58,11 @@ class Broadcasts:
 
     async def receive(self, group: str, bucket: list[Item], version: str) -> str:
         """A bad bucket is received too, or the trainer would wait for ever. Returns what came of it."""
-        async with self._turn:
-            applied = self._applied
-            late = applied and applied[0] == version and applied[1].isdisjoint(n for n, *_ in bucket)
+        async with self._lock:
+            late = self._is_late(bucket, version)
             if late and not self._gathered:
-                # The model was whole without it, so it has a tied head, unused tensors or the layer for drafts.
-                await self._take(group, bucket, (spare := _Gathered(version, "")).writer)
-                if not await self._survey(bucket, spare):
-                    return "The model already has these tensors."
-                self._gathered = spare
-                return "Holding the layer for multi-token prediction. It is applied at /end_weight_update."
-            if applied and not late:
+                return await self._receive_late(group, bucket, version)
+            if self._applied and not late:
                 self._gathered = self._applied = None
             gathered = self._gathered
             if not gathered or gathered.version != version or gathered.first == bucket[0].name:
@@ -89,7 +83,7 @@ class Broadcasts:
 
     async def finish(self) -> None:
         """The trainer says that what it has sent is all that changes."""
-        async with self._turn:
+        async with self._lock:
             self._applied = None
             if gathered := self._gathered:
                 if gathered.fault:
@@ -99,19 +93,35 @@ class Broadcasts:
 
     async def abandon(self) -> str | None:
         """Drops what has been gathered, and says so unless it only repeats the version that is served."""
-        async with self._turn:
+        async with self._lock:
             gathered, self._gathered, self._applied = self._gathered, None, None
         if not gathered or not gathered.filled or gathered.version == self._fleet.ledger.weights.version != "":
             return None
         remedy = gathered.fault or "Send all buckets to one router, and call /end_weight_update if only some change."
         return f"The broadcast had brought only {gathered.progress}, and is dropped. {remedy}"
 
+    def _is_late(self, bucket: list[Item], version: str) -> bool:
+        """Whether it belongs to the broadcast that has just been applied."""
+        if not self._applied:
+            return False
+        applied_version, names = self._applied
+        return applied_version == version and names.isdisjoint(item.name for item in bucket)
+
+    async def _receive_late(self, group: str, bucket: list[Item], version: str) -> str:
+        """The model was whole without this bucket, so it has a tied head, unused tensors or the layer for drafts."""
+        gathered = _Gathered(version, "")
+        await self._take(group, bucket, gathered.writer)
+        if not await self._survey(bucket, gathered):
+            return "The model already has these tensors."
+        self._gathered = gathered
+        return "Holding the layer for multi-token prediction. It is applied at /end_weight_update."
+
     async def _commit(self, gathered: _Gathered) -> str:
         self._gathered = None
         return await self._apply(await asyncio.to_thread(gathered.writer.finish), gathered.version)
 
     async def _survey(self, items: list[Item], gathered: _Gathered) -> bool:
-        """Whether any is for the layer for multi-token prediction."""
+        """Asks a worker which tensors these fill. Returns whether any is of the layer for multi-token prediction."""
         verdict = await chores.ask(self._fleet, pb.Chore(kind=pb.Chore.SURVEY, tensors=_headers(items)), everyone=False)
         gathered.filled.update(verdict.filled)
         gathered.total, gathered.unpaired = verdict.total, [each for each in items if each.name in verdict.unpaired]

@@ -23,7 +23,7 @@ _LONGEST_NAME = 256
 _APPLY_TIMEOUT_S = 1800.0
 # How long a router that starts waits for all its workers, one of which may be alone in knowing of an update.
 _LISTEN_S = 10.0
-_TEND_S = 0.2
+_COPY_POLL_S = 0.2
 
 
 class Updates:
@@ -32,18 +32,14 @@ class Updates:
         self._dispatcher, self._fleet, self._ledger = dispatcher, dispatcher.fleet, dispatcher.fleet.ledger
         self._model_name, self._config = model_name, config
         self.bundles, self.broadcasts = Bundles(), Broadcasts(self._fleet, self.update_weights)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         # Adapters that this router has unloaded, and that stay for its open requests.
         self._retired: set[Entry] = set()
         dispatcher.updatable = self._fleet.listening = True
 
     async def run(self) -> None:
         """Keeps a copy of what other routers have loaded, for a worker that restarts."""
-        with suppress(TimeoutError):
-            async with AwakeTimeout(_LISTEN_S):
-                while not all(peer.send for peer in self._fleet.peers):
-                    await asyncio.sleep(chores.POLL_S)
-        self._fleet.listening = False
+        await self._learn_ledger()
         while True:
             self._drop_retired()
             for digest in self._ledger.bundles:
@@ -51,7 +47,7 @@ class Updates:
                     await self.bundles.obtain(digest, [peer.address for peer in self._fleet.members])
                 self.bundles.keep(self._ledger.bundles)
             self.bundles.keep(self._ledger.bundles)
-            await asyncio.sleep(_TEND_S)
+            await asyncio.sleep(_COPY_POLL_S)
 
     async def load_weights(self, folder: str, version: str) -> str:
         check_name("The version", version)
@@ -61,13 +57,13 @@ class Updates:
     async def update_weights(self, bundle: Bundle, version: str, whole: bool = False) -> str:
         """Unless it must be `whole`, tensors that the bundle lacks stay as they are. Returns the version."""
         check_name("The version", version)
-        async with self._turn:
+        async with self._lock:
             missing = (await self._check(Entry(WEIGHTS), bundle)).missing
             if missing and whole:
                 await self._withdraw(bundle)
                 raise InvalidRequestError(f"The folder has no tensor {missing}. Save the whole model.")
             before = self._ledger.weights
-            if missing and before.value:  # a worker that restarts needs those too
+            if missing and before.value:  # a worker that restarts loads one bundle, so it must have the earlier tensors
                 older = await self.bundles.obtain(before.value, self._fleet.holders[1:])
                 merged = await asyncio.to_thread(_merged, older, bundle)
                 await self._withdraw(bundle)
@@ -78,7 +74,7 @@ class Updates:
 
     async def rename(self, version: str) -> None:
         check_name("The version", version, may_be_empty=False)
-        async with self._turn:
+        async with self._lock:
             await chores.members(self._fleet)
             await self._commit(self._ledger.weights._replace(version=version))
 
@@ -87,7 +83,7 @@ class Updates:
         if name == self._model_name:
             raise InvalidRequestError(f"{name!r} is the model's name. Give another, or change --served-model-name.")
         bundle = await asyncio.to_thread(folders.read_adapter, folder)
-        async with self._turn:
+        async with self._lock:
             await chores.members(self._fleet)
             before = self._ledger[ADAPTER + name]
             if not (replace or before.retired or before.value in ("", bundle.digest)):
@@ -106,7 +102,7 @@ class Updates:
 
     async def unload_adapter(self, name: str) -> None:
         """Requests that this router has already taken still get it."""
-        async with self._turn:
+        async with self._lock:
             await chores.members(self._fleet)
             if not (entry := self._ledger[ADAPTER + name]).stamp:
                 raise NotFoundError(f"No adapter {name[:200]!r} is loaded.")
@@ -146,6 +142,14 @@ class Updates:
         while not self._dispatcher.relayed(abort) and any(peer.send == stream for peer, stream in told):
             await asyncio.sleep(chores.POLL_S)
 
+    async def _learn_ledger(self) -> None:
+        """Each worker sends its entries as it attaches. Until then, the router places nothing."""
+        with suppress(TimeoutError):
+            async with AwakeTimeout(_LISTEN_S):
+                while not all(peer.send for peer in self._fleet.peers):
+                    await asyncio.sleep(chores.POLL_S)
+        self._fleet.listening = False
+
     async def _check(self, entry: Entry, bundle: Bundle) -> pb.Verdict:
         self.bundles.offer(bundle)
         chore = pb.Chore(kind=pb.Chore.CHECK, entry=wire.write_entry(entry._replace(value=bundle.digest)))
@@ -164,7 +168,8 @@ class Updates:
 
     async def _commit(self, entry: Entry) -> None:
         current = self._ledger[entry.key]
-        if entry._replace(stamp=current.stamp, keeps_kv=current.keeps_kv) != current or entry.key == PAUSE:
+        is_change = entry._replace(stamp=current.stamp, keeps_kv=current.keeps_kv) != current
+        if is_change or entry.key == PAUSE:
             self._write(entry)
         await self._until_applied(entry.key)
 

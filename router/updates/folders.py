@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from common.checkpoint.config import read_config, without_incidentals
-from common.checkpoint.files import Files
+from common.checkpoint.files import Files, stamps
 from common.net.bundles import Bundle, BundleWriter, Item
 from splitfill._tensors import SAFETENSORS_TYPES
 from splitfill.errors import InvalidRequestError, NotFoundError, SplitfillError, StartupError
@@ -70,7 +70,7 @@ def _check_config(path: str, config: Any, served: Any) -> None:
 def _bundle(paths: list[Path], config: dict[str, Any] | None = None) -> Bundle:
     writer, path = BundleWriter(), paths[0]
     try:
-        before = list(map(_stamp, paths))
+        before = stamps(paths)
         for path in paths:
             with path.open("rb") as file, safe_open(path, framework="numpy"):  # the package checks the header
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -78,7 +78,7 @@ def _bundle(paths: list[Path], config: dict[str, Any] | None = None) -> Bundle:
                 for name, entry in sorted(header.items()):
                     dtype, (start, stop) = SAFETENSORS_TYPES.get(entry["dtype"], "int64"), entry["data_offsets"]
                     writer.copy(Item(name, dtype, entry["shape"], file.tell() + start, stop - start), file.fileno())
-        if list(map(_stamp, paths)) != before:
+        if stamps(paths) != before:
             raise InvalidRequestError(f"{path.parent} changed while it was read. Finish writing it, and try again.")
     except OSError as error:  # safetensors makes files that only their owner can read
         raise InvalidRequestError(f"The router cannot read {path}: {error.strerror or error}.") from None
@@ -87,8 +87,3 @@ def _bundle(paths: list[Path], config: dict[str, Any] | None = None) -> Bundle:
             raise
         raise InvalidRequestError(f"{path} is not a whole safetensors file ({error}). Save it again.") from None
     return writer.finish(config)
-
-
-def _stamp(path: Path) -> tuple[int, int, int]:
-    stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from splitfill._addresses import join_address
+from splitfill._addresses import family_of, join_address
 from splitfill._hub import pinned
 from splitfill._launch.child import MODULES, Child
 from splitfill._launch.versions import Member, VersionKeeper
@@ -162,7 +162,7 @@ class LocalCluster:
 
     def _claim(self, host: str, port: int, flag: str) -> int:
         """Checks that a port is free, or picks one."""
-        claim = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        claim = socket.socket(family_of(host))
         self._held_ports.append(claim)
         claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -194,6 +194,7 @@ class LocalCluster:
             time.sleep(_POLL_S)
 
     def _tend(self, unit: Unit) -> str | None:
+        """Starts the unit if that is due, and says what is wrong with it, if anything."""
         if not unit.children and time.monotonic() >= unit.start_at_s:
             for assignment in unit.assignments:
                 unit.children.append(Child(unit.module, assignment))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.protocol.jobs import Job, Lease, Sampling
-from decode_worker.ngram import LONGEST_MATCH, SHORTEST_MATCH, Lookup
+from decode_worker.ngram import LONGEST_MATCH, SHORTEST_MATCH, PromptLookup
 from decode_worker.speculation import MOST_DRAFTS, MOST_ROWS, Speculation
 from splitfill import StartupError
 from tests.support.engines import decode_parts
@@ -21,13 +21,13 @@ def slow_match(log):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
 def test_a_lookup_finds_the_latest_of_the_longest_matches(tokens):
-    lookup, log = Lookup(), np.array(tokens, np.int32)
+    lookup, log = PromptLookup(), np.array(tokens, np.int32)
     lookup.follow(log, len(log))
     assert (lookup.matched, lookup.draft(log, 1)[0] if lookup.matched else None) == slow_match(tokens)
 
 
 def test_a_lookup_follows_its_passage_and_says_how_its_guesses_fared():
-    log, lookup = np.array([1, 2, 3, 4, 5, 9, 1, 2, 3, 4, 7, 8, 7, 8], np.int32), Lookup()
+    log, lookup = np.array([1, 2, 3, 4, 5, 9, 1, 2, 3, 4, 7, 8, 7, 8], np.int32), PromptLookup()
     assert lookup.follow(log, 8) == [] and lookup.draft(log, 3) == [3, 4, 5]
     assert lookup.follow(log, 11) == [(2, True), (3, True), (4, False)] and not lookup.matched
     assert lookup.follow(log, 14) == [] and lookup.draft(log, 5) == [7, 8, 7, 8, 7]
@@ -57,7 +57,7 @@ def test_drafting_stops_while_guesses_fail_and_starts_again_when_they_hold():
     speculation, job = Speculation(6, 1.03), Job(Lease("r", 0), np.zeros(1, np.int32), 1, (0,), Sampling(10_000))
 
     def drafts_at_the_end(tokens):
-        log, lookup = np.array(tokens, np.int32), Lookup()
+        log, lookup = np.array(tokens, np.int32), PromptLookup()
         for length in range(1, len(log) + 1):
             chances = speculation.ngram_chances(job, lookup, log, length)
         return speculation.counts([chances])[0]

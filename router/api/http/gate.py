@@ -13,7 +13,7 @@ from splitfill.settings import Settings
 PROBES = ("/health", "/health_generate", "/ready", "/live")
 # The one GET that changes something. SGLang's clients send it.
 FLUSH_BY_GET = "/flush_cache"
-# Hosts that no stranger's DNS can point at this server.
+# Hosts that DNS rebinding cannot point at this server.
 _FIXED_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:\d+)?")
 
 
@@ -58,6 +58,6 @@ class Gate:
             is_link = headers.get(b"sec-fetch-dest") == b"document" and path != FLUSH_BY_GET
             return "another site's page" if foreign and not is_link else None
         origin, host = headers[b"origin"].decode("latin-1"), headers.get(b"host", b"").decode("latin-1")
-        # Our own /docs. A stranger's name that is rebound to our address looks the same, but lacks the key.
+        # Our own /docs. A page under DNS rebinding looks the same, so without a key only fixed hosts count.
         own = origin.partition("://")[2] == host and (self._api_key or _FIXED_HOST.fullmatch(host))
         return None if own or origin in self._origins else f"the web page at {origin[:200]!r}"

@@ -38,7 +38,7 @@ _LONGEST_CHARACTER = 12
 
 def load(data: bytes | mmap.mmap, size: int, verbatim: bool = False) -> Any:
     """The value of the first `size` bytes. The pages of a mapping are given back as they are read."""
-    if verbatim and size <= PIECE_BYTES:  # what is no body may nest as deep as orjson allows
+    if verbatim and size <= PIECE_BYTES:  # such as a tool call's arguments, which may nest deeper than a body
         work.spend(_VALUE_BYTES * size)
         return orjson.loads(data[:size])
     return _Parser(data, size).document(pack=not verbatim)
@@ -152,16 +152,13 @@ class _Parser:
         skeleton = _without_escapes(text).translate(None, _ALL_BUT_STRUCTURE)
         outside_strings = b"".join(skeleton.split(b'"')[::2])
         brackets = outside_strings.translate(None, b",")
-        strings, containers, commas = (
-            skeleton.count(b'"') // 2,
-            len(brackets) // 2,
-            len(outside_strings) - len(brackets),
-        )
+        strings, containers = skeleton.count(b'"') // 2, len(brackets) // 2
+        commas = len(outside_strings) - len(brackets)
         nesting = depth + len(brackets)
         if nesting > MAX_NESTING:
             nesting = depth + int(_STEP[np.frombuffer(brackets, np.uint8)].cumsum().max())
         self._count(strings, max(0, containers - 1), commas, nesting)
-        # An array would take true for 1.
+        # Packed, true and false would become 1 and 0. Both have an "e".
         pack = pack and not strings and b"{" not in brackets and b"e" not in text
         size = (4 * len(text) if strings else 0) + _STRING_BYTES * strings + _CONTAINER_BYTES * containers
         work.spend(size + (8 if pack else _VALUE_BYTES) * commas)

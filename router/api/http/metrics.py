@@ -59,20 +59,25 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"splitfill_{name}", meaning, total)
         for histogram in (statistics.request_s, statistics.first_token_s, statistics.between_tokens_s):
             yield histogram.metric()
-        for name, (meaning, read) in _WORKER_GAUGES.items():
-            gauge = GaugeMetricFamily(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
-            for peer in dispatcher.fleet.peers:
-                gauge.add_metric([peer.role, peer.address], read(peer))
-            yield gauge
-        for name, meaning in (("drafted_tokens", "Drafts that it ran."), ("accepted_tokens", "Drafts that stood.")):
-            counter = CounterMetricFamily(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
-            for peer in dispatcher.fleet.peers:
-                if peer.role == "decode" and peer.send:
-                    counter.add_metric([peer.role, peer.address], getattr(peer.load, name))
-            yield counter
-        meaning = "KV that it sent by gRPC. On a card, CUDA IPC was unavailable or its buffer was full."
-        counter = CounterMetricFamily("splitfill_worker_kv_grpc_bytes", meaning, labels=["role", "address"])
-        for peer in dispatcher.fleet.peers:
-            if peer.load.ranks and peer.send:
-                counter.add_metric([peer.role, peer.address], sum(rank["kv_grpc_bytes"] for rank in peer.load.ranks))
-        yield counter
+        yield from _worker_metrics(dispatcher.fleet.peers)
+
+
+def _worker_metrics(peers: list[Peer]) -> Iterator[Metric]:
+    for name, (meaning, read) in _WORKER_GAUGES.items():
+        yield _by_worker(GaugeMetricFamily, name, meaning, {peer: read(peer) for peer in peers})
+    decode = [peer for peer in peers if peer.send and peer.role == "decode"]
+    for name, meaning in (("drafted_tokens", "Drafts that it ran."), ("accepted_tokens", "Drafts that stood.")):
+        yield _by_worker(CounterMetricFamily, name, meaning, {peer: getattr(peer.load, name) for peer in decode})
+    prefill = [peer for peer in peers if peer.send and peer.load.ranks]
+    meaning = "KV that it sent by gRPC. On a card, CUDA IPC was unavailable or its buffer was full."
+    sent = {peer: sum(rank["kv_grpc_bytes"] for rank in peer.load.ranks) for peer in prefill}
+    yield _by_worker(CounterMetricFamily, "kv_grpc_bytes", meaning, sent)
+
+
+def _by_worker(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, values: dict[Peer, float]
+) -> Metric:
+    family = kind(f"splitfill_worker_{name}", meaning, labels=["role", "address"])
+    for peer, value in values.items():
+        family.add_metric([peer.role, peer.address], value)
+    return family

@@ -1,8 +1,9 @@
-"""What trainers read before and between rollouts, in SGLang's and vLLM's forms. Nothing here changes the server."""
+"""The routes that describe the model and the server, in OpenAI's, SGLang's and vLLM's forms. None changes anything."""
 
+import time
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from router.api.http.transport import json_response
 from router.requests.calls import Calls
@@ -13,11 +14,56 @@ from splitfill.settings import Settings
 _VLLM_VERSION = "0.32.0"
 # A broadcast of weights reaches a cluster through one process, however many ranks it has.
 _RECEIVERS = 1
-# Any rank is taken, but TRL wants a number.
+# A LoRA adapter may have any rank, but TRL wants a number.
 _LORA_LIMITS = {"max_loras": MOST_ADAPTERS, "max_lora_rank": 2**31 - 1}
 
 
 def add_routes(app: FastAPI, calls: Calls, settings: Settings) -> None:
+    model, dispatcher, started = calls.model, calls.dispatcher, int(time.time())
+
+    def card(adapter: str) -> dict[str, object]:
+        names = {"id": adapter or model.name, "parent": model.name if adapter else None}
+        return names | {
+            "root": None if adapter else settings.model,
+            "object": "model",
+            "created": started,
+            "owned_by": "splitfill",
+            "max_model_len": model.max_model_len,
+        }
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card(adapter) for adapter in ("", *sorted(model.adapters()))]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model_card(request: Request) -> Response:
+        return json_response(card(model.adapter(request.path_params["name"])))
+
+    @app.get("/get_model_info")  # SGLang's, under its older and its present name
+    @app.get("/model_info")
+    async def model_info() -> Response:
+        return json_response(
+            {
+                "model_path": settings.model,
+                "served_model_name": model.name,
+                "tokenizer_path": settings.model,
+                "is_generation": True,
+                "preferred_sampling_params": None,
+                "weight_version": dispatcher.fleet.weight_version,
+                "has_image_understanding": False,
+                "has_audio_understanding": False,
+            }
+        )
+
+    @app.get("/get_weight_version")  # SGLang's
+    @app.get("/weight_info")  # vLLM's
+    async def weight_version() -> Response:
+        return json_response({"weight_version": dispatcher.fleet.weight_version})
+
+    @app.get("/is_paused")  # vLLM's
+    async def is_paused() -> Response:
+        return json_response({"is_paused": bool(dispatcher.fleet.ledger.pause)})
+
     @app.get("/get_server_info")  # SGLang's older name
     @app.get("/server_info")
     async def server_info() -> Response:
@@ -34,7 +80,7 @@ def add_routes(app: FastAPI, calls: Calls, settings: Settings) -> None:
     @app.get("/v1/loads")
     async def loads() -> Response:
         """The prompts that this router holds, running or not. slime aborts until there are none."""
-        return json_response({"loads": [{"dp_rank": 0, "num_reqs": calls.dispatcher.open_requests}]})
+        return json_response({"loads": [{"dp_rank": 0, "num_reqs": dispatcher.open_requests}]})
 
 
 def _server_info(calls: Calls, settings: Settings) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from splitfill.errors import InvalidRequestError, SplitfillError, StalledError, 
 
 _MOST_BODY_BYTES = 16 << 20
 _SGLANG_MODES = {"abort": "abort", "retract": "recompute", "in_place": "keep"}
-# Trainers count their steps.
+# Trainers may send their step, as a number.
 Version = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
@@ -209,7 +209,7 @@ CHANGES: list[tuple[str, str, type[Change]]] = [
     ("/unload_lora_adapter", "Unload an adapter (SGLang)", UnloadAdapter),
 ]
 _OTHER_WAYS = "Use a folder, /init_weights_update_group or the Python client."
-# Why the peers' other routes are missing.
+# What a 404 says about routes that other servers have.
 ABSENT = {path: "Start the server with --allow-updates." for path, _, _ in CHANGES} | {
     "/update_weights_from_tensor": f"Its body is a pickle, and none is ever read. {_OTHER_WAYS}",
     "/init_weight_transfer_engine": f"vLLM's transfer by NCCL is not supported. {_OTHER_WAYS}",
