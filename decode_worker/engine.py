@@ -16,7 +16,7 @@ from common.engine.models.base import Model
 from common.engine.models.diffusion_gemma import DiffusionGemma
 from common.engine.pool import KvPool
 from common.engine.sampling.constraints import Constraints
-from common.engine.sampling.rehearsal import rehearsal_jobs
+from common.engine.sampling.warm_up import warm_up_jobs
 from common.group.collectives import Collectives
 from common.protocol.messages import Identity
 from decode_worker.plan import Continuation
@@ -72,11 +72,11 @@ def open_decode(assignment: Assignment) -> DecodeParts:
     return DecodeParts(engine, strategy, identity, traits, pages, _speculation(settings, engine, traits))
 
 
-def rehearse(parts: DecodeParts, peers: Collectives | None) -> None:
+def warm_up(parts: DecodeParts, peers: Collectives | None) -> None:
     """Every position is on page 0, which no request has yet."""
     engine, strategy = parts.engine, parts.strategy
     layout, ranks = engine.pool.layout, peers.shard.ranks if peers else 1
-    for job in rehearsal_jobs(length=1, max_tokens=2 + parts.traits.block_tokens):
+    for job in warm_up_jobs(length=1, max_tokens=2 + parts.traits.block_tokens):
         pages = dict.fromkeys(layout.windows, [0] * job.longest) | ({RECURRENT: [0]} if engine.pool.states else {})
         own = Continuation(job, 0, range(1, 2), np.zeros(job.longest, np.int32), pages)
         strategy.launch([own], peers, [1] * ranks, guesses=layout.drafts)()
@@ -84,6 +84,7 @@ def rehearse(parts: DecodeParts, peers: Collectives | None) -> None:
     if not engine.model.sharded:  # a step with adapters runs without a graph, on other kernels
         rows = SequenceRows(range(1), 1, (), 0, pages, StatePages(target=0))
         engine.model(engine.device.to_device(np.zeros(1, np.int64)), engine.step([rows]))
+    engine.device.fence()()  # arriving KV is written on a stream that does not wait for this one
 
 
 def _speculation(settings: Settings, engine: Engine, traits: ModelTraits) -> Speculation | None:

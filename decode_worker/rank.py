@@ -14,7 +14,7 @@ from common.group.thread import ModelThread
 from common.protocol import wire
 from common.protocol.jobs import Lease
 from common.protocol.messages import Event, Fragment, KvFrame, Outcome
-from decode_worker.engine import DecodeParts, rehearse
+from decode_worker.engine import DecodeParts, warm_up
 from decode_worker.inbox import Inbox
 from decode_worker.plan import Arrival, GroupPlan, Plan, PlanCodec
 from splitfill._internal import group_pb2 as pb
@@ -37,8 +37,8 @@ class DecodeRank(Rank[GroupPlan]):
     def start(self, peers: Collectives | None) -> None:
         self._peers = peers
 
-    def rehearse(self) -> None:
-        rehearse(self._parts, self._peers)
+    def warm_up(self) -> None:
+        warm_up(self._parts, self._peers)
 
     def orders(self, plan: GroupPlan) -> list[bytes]:
         return [writer.write(plan) for writer in self._writers]

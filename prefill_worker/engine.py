@@ -13,7 +13,7 @@ from common.engine.footprint import check_weights_fit
 from common.engine.loading.loader import load_model
 from common.engine.pool import KvPool
 from common.engine.sampling.constraints import Constraints
-from common.engine.sampling.rehearsal import rehearsal_jobs
+from common.engine.sampling.warm_up import warm_up_jobs
 from common.engine.transfer.staging import StagingBuffer
 from common.group.collectives import Collectives
 from common.protocol.messages import Identity
@@ -54,10 +54,10 @@ def open_prefill(assignment: Assignment) -> PrefillParts:
     return PrefillParts(engine, identity, limits, staging, constraints)
 
 
-def rehearse(engine: Engine, peers: Collectives | None) -> None:
+def warm_up(engine: Engine, peers: Collectives | None) -> None:
     """Two rows on each rank, on page 0, which no request has yet."""
     runner, length = PrefillRunner(engine, False, peers), 2 * (peers.shard.ranks if peers else 1)
-    for job in rehearsal_jobs(length, max_tokens=1):
+    for job in warm_up_jobs(length, max_tokens=1):
         runner.launch(Plan([Chunk(job, 0, length, [0], state=StatePages(target=0))]))()
 
 

@@ -9,7 +9,7 @@ from common.group.rank import Rank, Results
 from common.group.thread import ModelThread
 from common.protocol import wire
 from common.protocol.messages import Event, Fragment
-from prefill_worker.engine import PrefillParts, rehearse
+from prefill_worker.engine import PrefillParts, warm_up
 from prefill_worker.meter import Meter, MeteredCollectives
 from prefill_worker.plan import Plan, PlanCodec
 from prefill_worker.runner import PrefillRunner, Shipments
@@ -39,8 +39,8 @@ class PrefillRank(Rank[Plan]):
             parts.engine, self._caching, metered, parts.staging, self._meter, parts.constraints
         )
 
-    def rehearse(self) -> None:
-        rehearse(self._parts.engine, self._peers)
+    def warm_up(self) -> None:
+        warm_up(self._parts.engine, self._peers)
 
     def launch(self, plan: Plan) -> asyncio.Future[Results]:
         def launch() -> Callable[[], Shipments]:

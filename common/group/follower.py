@@ -75,7 +75,7 @@ class Follower(Generic[Plan]):
             pass
         shard, port = Shard(self._assignment.rank, rank.ranks), order.welcome.store_port
         rank.start(await rank.thread.call(lambda: meet(find_store(address, port), shard, rank.device, rank.card_id)))
-        await rank.warm_up()
+        await rank.get_ready()
         self._lifecycle.ready.set()
         async for order in orders:
             if order.HasField("plan"):

@@ -111,7 +111,7 @@ class Leader(GroupServicer, Generic[Plan]):
                 follower.orders.put(pb.Order(welcome=pb.Welcome(store_port=store.port)))
             peers = await rank.thread.call(lambda: meet(store, Shard(0, rank.ranks), rank.device, rank.card_id))
         rank.start(peers)
-        await rank.warm_up()
+        await rank.get_ready()
         await self.worker.run(scheduler, identity, self._launch, overlap)
         if stopped := [number for number, status in enumerate(self._statuses) if status.stopping]:
             raise PeerLostError(f"The group has drained, since rank {stopped[0]} is stopping.")

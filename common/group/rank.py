@@ -16,7 +16,7 @@ from splitfill._internal import group_pb2 as pb
 Plan = TypeVar("Plan")
 # What a step gives the leader's scheduler.
 Results = list[Fragment | Event]
-REHEARSING_DEVICES = ("cuda",)
+WARMED_UP_DEVICES = ("cuda",)
 
 
 class PlanCodec(Protocol[Plan]):
@@ -48,13 +48,13 @@ class Rank(ABC, Generic[Plan]):
     def start(self, peers: Collectives | None) -> None:
         """The group has met. A rank that is alone has no peers."""
 
-    async def warm_up(self) -> None:
+    async def get_ready(self) -> None:
         """After `start`, on all ranks together. A card would otherwise compile its kernels while requests wait."""
-        if self.device.type in REHEARSING_DEVICES:
-            await self.thread.call(self.rehearse)
+        if self.device.type in WARMED_UP_DEVICES:
+            await self.thread.call(self.warm_up)
 
     @abstractmethod
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Runs dummy steps, whose results nobody reads."""
 
     @abstractmethod

@@ -30,7 +30,13 @@ def launch_guesses(
     if not wanted:
         if draws:
             mtp.store(hidden, tokens, step.positions, *step.stored(-1))
-        return list
+        stored = engine.device.fence()  # the step is not over, and its pages not free, while this still writes
+
+        def no_guesses() -> Results:
+            stored()
+            return []
+
+        return no_guesses
     further = [
         Readout(job, choice, rows, range(at.stop, at.stop + 1), log, _TOKEN_ALONE)
         for job, choice, rows, at, log, *_ in draws

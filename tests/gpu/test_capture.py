@@ -131,11 +131,11 @@ BATCHES = [[1], [2], [16], [17], [64], [129], [300, 1, 48], [5] * 16, [3] * 17, 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_prefill_never_waits_and_compiles_nothing_after_its_rehearsal(tiny, card, family):
+def test_prefill_never_waits_and_compiles_nothing_after_its_warm_up(tiny, card, family):
     parts = prefill_parts(tiny(family))
     runner = PrefillRunner(parts.engine, caching=True)
-    prefill_worker.engine.rehearse(parts.engine, None)
-    rehearsed = set(card.kernels)
+    prefill_worker.engine.warm_up(parts.engine, None)
+    warmed_up = set(card.kernels)
     with card:
         for lengths in BATCHES:
             chunks = [
@@ -143,14 +143,14 @@ def test_prefill_never_waits_and_compiles_nothing_after_its_rehearsal(tiny, card
                 for job in jobs(lengths)
             ]
             runner.launch(Plan(chunks))
-    assert rehearsed and not card.news_since(rehearsed)
+    assert warmed_up and not card.news_since(warmed_up)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_decode_never_waits_and_compiles_nothing_after_its_rehearsal(tiny, card, family):
+def test_decode_never_waits_and_compiles_nothing_after_its_warm_up(tiny, card, family):
     engine, strategy, *_ = parts = decode_parts(tiny(family))
-    decode_worker.engine.rehearse(parts, None)
-    rehearsed, pages = set(card.kernels), dict.fromkeys(engine.pool.layout.windows, range(12))
+    decode_worker.engine.warm_up(parts, None)
+    warmed_up, pages = set(card.kernels), dict.fromkeys(engine.pool.layout.windows, range(12))
     pages |= {RECURRENT: [0]} if engine.pool.states else {}
     with card:
         for lengths in BATCHES:
@@ -160,7 +160,7 @@ def test_decode_never_waits_and_compiles_nothing_after_its_rehearsal(tiny, card,
             ]
             strategy.launch(own)
             strategy.forget([(each.job.lease, 0) for each in own])
-    assert rehearsed and not card.news_since(rehearsed)
+    assert warmed_up and not card.news_since(warmed_up)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from common.protocol.jobs import Job, Lease, Sampling, Scoring
 from common.protocol.records import Columns
 
 
-def rehearsal_jobs(length: int, max_tokens: int) -> Iterator[Job]:
+def warm_up_jobs(length: int, max_tokens: int) -> Iterator[Job]:
     own, everything = Scoring(Columns(logprob=True), start=1), Scoring(Columns(True, True, True, top_k=2), start=1)
     for number, (sampling, scoring) in enumerate(
         [
@@ -17,4 +17,4 @@ def rehearsal_jobs(length: int, max_tokens: int) -> Iterator[Job]:
             (Sampling(max_tokens, top_p=0.9), everything),
         ]
     ):
-        yield Job(Lease("rehearsal", number), np.zeros(length, np.int32), length, (0,), sampling, scoring, scoring)
+        yield Job(Lease("warm-up", number), np.zeros(length, np.int32), length, (0,), sampling, scoring, scoring)

@@ -15,13 +15,13 @@ GROUPS = {"cp": 3, "decode_ranks": 2, "shard_weights": True}
     ("family", "flags"),
     [("gemma4", {}), ("qwen3.5-moe", GROUPS), ("diffusion", GROUPS), ("deepseek", GROUPS | {"speculate": "mtp"})],
 )
-def test_a_rehearsal_changes_nothing(tiny, with_mtp, monkeypatch, family, flags):
+def test_a_warm_up_changes_nothing(tiny, with_mtp, monkeypatch, family, flags):
     model, heads, logits = (with_mtp if "speculate" in flags else tiny)(family), set(), Head.logits
     monkeypatch.setattr(Head, "logits", lambda head, hidden: heads.add(head) or logits(head, hidden))
     scores = {"prompt_scores": ScoreOptions(), "output_scores": ScoreOptions(top_k=2)}
     results = []
     for devices in ((), ("cpu",)):
-        monkeypatch.setattr("common.group.rank.REHEARSING_DEVICES", devices)
+        monkeypatch.setattr("common.group.rank.WARMED_UP_DEVICES", devices)
         heads.clear()
         with in_process(model, **flags) as cluster:
             assert len(heads) == len(devices) * (flags.get("cp", 1) + flags.get("decode_ranks", 1))
