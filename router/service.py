@@ -29,6 +29,7 @@ from router.requests.calls import Calls
 from router.requests.defaults import read_defaults
 from router.requests.model import ServedModel
 from router.text.chat_template import ChatTemplate
+from router.text.replies.format import ReplyFormat
 from router.text.rerank_template import RerankTemplate
 from router.text.vocabulary import Vocabulary
 from router.updates.cluster import Updates
@@ -88,13 +89,15 @@ async def serve(assignment: Assignment, lifecycle: Lifecycle) -> None:
 
 def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
     tokenizer = read_tokenizer(checkpoint.files)
-    vocabulary = template = eos = reranking = None
+    vocabulary = template = eos = reranking = replies = None
     if tokenizer is not None:
         vocabulary, eos = Vocabulary(tokenizer.backend_tokenizer, checkpoint.vocab_size), tokenizer.eos_token_id
         template = ChatTemplate.of(tokenizer, checkpoint.model_type, settings.chat_template)
         reranking = RerankTemplate.of(settings.model, vocabulary, template, settings.rerank_template)
-    elif settings.chat_template or settings.rerank_template:
-        flag = "--chat-template" if settings.chat_template else "--rerank-template"
+        source, own = template.source if template else "", tokenizer.response_template
+        replies = ReplyFormat.of(source, own, vocabulary, settings.response_template)
+    elif given := [name for name in ("chat", "rerank", "response") if getattr(settings, f"{name}_template")]:
+        flag = f"--{given[0]}-template"
         raise StartupError(f"{flag} needs a tokenizer, and {checkpoint.name} has none. Add a tokenizer.json.")
     defaults, denoises = read_defaults(checkpoint, eos), checkpoint.denoising is not None
     if denoises and (settings.logprobs_mode != "raw_logprobs" or settings.return_sampling_mask):
@@ -115,6 +118,7 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
         temper_prompt_logprobs=settings.temper_prompt_logprobs,
         return_sampling_mask=settings.return_sampling_mask,
         rerank_template=reranking,
+        reply_format=replies,
     )
 
 

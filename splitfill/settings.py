@@ -108,6 +108,7 @@ class Settings:
         "auto", "Where decode gets drafts: a request's own context, or the model's MTP layer. No result changes."
     )
     rerank_template: str | None = _flag(None, "TOML file with the prompt for reranking, or qwen3-reranker.")
+    response_template: str | None = _flag(None, "How chat finds reasoning and calls: a format's name, a file, or none.")
 
     def __post_init__(self) -> None:
         _check_each(self)
@@ -195,7 +196,7 @@ _TAKEN_ONLY_BY = {
     (): "prefill decode",
     ("router",): "host port grpc_port http served_model_name max_requests max_worker_losses request_timeout "
     "log_requests api_key tls_cert tls_key prefill_workers decode_workers memory_budget_mib stall_timeout "
-    "idle_timeout allowed_origins chat_template rerank_template allow_updates logprobs_mode "
+    "idle_timeout allowed_origins chat_template rerank_template response_template allow_updates logprobs_mode "
     "temper_prompt_logprobs return_sampling_mask",
     ("prefill",): "cp chunk_tokens",
     ("decode",): "decode_ranks",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.text.chat_template import ChatTemplate
+from router.text.replies.format import ReplyFormat
 from router.text.rerank_template import RerankTemplate
 from router.text.vocabulary import Vocabulary
 from splitfill.errors import NotFoundError
@@ -31,6 +32,7 @@ class ServedModel:
     # The names of the LoRA adapters that are loaded now. Any thread may ask.
     adapters: Callable[[], Collection[str]] = tuple
     rerank_template: RerankTemplate | None = None
+    reply_format: ReplyFormat | None = None
 
     def adapter(self, asked: str | None) -> str:
         """The adapter that a request's `model` names. Empty for the model itself."""

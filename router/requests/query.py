@@ -33,6 +33,8 @@ class Query(NamedTuple):
     # A prompt keeps this many tokens, or with -1 as many as fit, and loses the others on that side.
     truncate: int | None = None
     truncation_side: str = "left"
+    # Of a whole reply in a chat, in place of the constraint in `sampling`, which it includes.
+    reply_grammar: str = ""
 
 
 class Item(NamedTuple):

@@ -37,6 +37,8 @@ from router.requests.sampling import (
     truncates,
 )
 from router.text.output_text import OutputText
+from router.text.replies.format import Stage
+from router.text.replies.grammar import reply_grammar
 from router.text.vocabulary import cut
 from splitfill.errors import ContextLengthError, InvalidRequestError
 from splitfill.options import ScoreOptions, TokenIds
@@ -95,6 +97,8 @@ class _JobMaker:
         sampling = self._once(asked, partial(resolve_sampling, asked, model))
         if model.denoises and asked.max_tokens != 0:
             check_denoising(query, model)
+        if query.reply_grammar:
+            sampling = replace(sampling, grammar=query.reply_grammar)
         check_constraints(sampling, model)
         if query.spares_prompt and sampling.repetition_penalty != 1:
             sampling = replace(sampling, spares_prompt=True)
@@ -113,6 +117,8 @@ class _JobMaker:
         within("The number of tokens in all prompts", self._tokens, 1, MAX_TOKENS)
         max_tokens = _max_tokens(query, name, length, self._model, self._longest)
         within(f"max_tokens is {max_tokens}, and min_tokens", sampling.min_tokens, 0, max_tokens)
+        if sampling.grammar and not query.reply_grammar:
+            sampling = self._after_reasoning(sampling, tokens)
         of_prompt = of_output = _UNSCORED
         if query.prompt_scores:
             if query.prompt_scores.mode == "sampled":
@@ -140,6 +146,20 @@ class _JobMaker:
             adapter=query.adapter,
         )
         return job, cuts
+
+    def _after_reasoning(self, sampling: Sampling, tokens: Tokens) -> Sampling:
+        """If the prompt ends inside the model's reasoning, the constraint waits until that is over."""
+        form, vocabulary = self._model.reply_format, self._model.vocabulary
+        if not (form and vocabulary and form.syntax.reasoning):
+            return sampling
+        pieces = []
+        for texts in vocabulary.decode(tokens):
+            pieces.append("".join(texts))
+            work.borrow(16 * len(tokens))
+        if form.turn("".join(pieces), is_chat=False)[1] is not Stage.REASONING:
+            return sampling
+        wrap = partial(reply_grammar, form, Stage.REASONING, sampling.grammar)
+        return replace(sampling, grammar=self._once(sampling.grammar, wrap))
 
     def _once(self, setting: object, build: Callable[[], _Shared]) -> _Shared:
         if id(setting) not in self._shared:

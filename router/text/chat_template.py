@@ -1,9 +1,10 @@
 """Messages into a prompt, by a checkpoint's template in transformers' sandbox. No message is left out in silence."""
 
+import json
 import re
 import uuid
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
@@ -25,10 +26,11 @@ _FIRST_LOOK = 1 << 15
 _CHARGE_BYTES = 1 << 12
 _COPY_BYTES = 320
 # Clients and templates have three names for an assistant's reasoning.
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
 _MARK, _MARKS = "@@{}@@".format, re.compile(r"@@(\d+)@@")
 _QUESTION = {"role": "user", "content": "?"}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "f", "arguments": {}}}
+_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 # For each role, what comes before and after it in a conversation that templates accept.
 _SURROUNDINGS: dict[str, tuple[list[Message], list[Message]]] = {
     "system": ([], [_QUESTION]),
@@ -70,6 +72,15 @@ class ChatTemplate:
                 raise StartupError(f"--chat-template {override}, line {error.lineno}: {error.message}") from None
         return cls(source, tokenizer.special_tokens_map, for_tools)
 
+    @property
+    def source(self) -> str:
+        """With that of the template for tools, if there are two."""
+        return self._source + (self._for_tools.source if self._for_tools else "")
+
+    @cached_property
+    def declares_tools(self) -> bool:
+        return (self._for_tools or self)._shows([_QUESTION], _TOOL | {"name": _MARK(0)})
+
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """OpenAI's reasoning_effort, under the names that templates have for it."""
         thinks = effort != "none"
@@ -82,6 +93,8 @@ class ChatTemplate:
         if self._for_tools and variables.get("tools"):
             return self._for_tools.render(messages, variables, look)
         messages = list(map(self._adapted, messages))
+        if isinstance(variables.get("tools"), list) and self._needs_whole_tools:
+            variables = variables | {"tools": list(map(_whole, variables["tools"]))}
         text = self._render(messages, variables, look)
         self._check_all_shown(messages, variables)
         return text
@@ -114,14 +127,49 @@ class ChatTemplate:
             return message
         work.spend(2 * _COPY_BYTES)
         message = message | {"role": role, "content": content}
-        for names in (_REASONING, ("tool_calls",), ("function_call",)):
+        for names in (REASONING_NAMES, ("tool_calls",), ("function_call",)):
             if given := next(filter(message.get, names), None):
-                if self._keys.isdisjoint(names):
+                # A template that cuts the reasoning out of earlier turns has no field for it.
+                if self._keys.isdisjoint(names) and not (names is REASONING_NAMES and "</think>" in self._source):
                     raise InvalidRequestError(
                         f"A message has {given!r}, for which the model's chat template has no place. Leave it out."
                     )
                 message |= dict.fromkeys(names, message[given])
+        return self._with_calls_adapted(message) if message.get("tool_calls") else message
+
+    def _with_calls_adapted(self, message: Message) -> Message:
+        """DeepSeek's templates want arguments as text, and some show calls only where there is no content at all.
+        gpt-oss's takes either reasoning or content beside a call."""
+        as_text, without_content, takes_both = self._call_form
+        if as_text:
+            message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
+        if without_content or (message.get("thinking") and not takes_both):
+            message["content"] = None if without_content else ""
         return message
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool, bool]:
+        def shows(as_text: bool, **fields: Any) -> bool:
+            call = _CALL | {"function": {"name": _MARK(0), "arguments": "{}" if as_text else {}}}
+            return self._shows([_QUESTION, {"role": "assistant", "tool_calls": [call], **fields}])
+
+        for as_text, content in ((False, ""), (True, ""), (False, None), (True, None)):
+            if shows(as_text, content=content):
+                return as_text, content is None, shows(as_text, content="?", thinking="?")
+        return False, False, True
+
+    @cached_property
+    def _needs_whole_tools(self) -> bool:
+        """Whether it fails on a tool without a description or parameters, which OpenAI's API allows."""
+        return self.declares_tools and not self._shows([_QUESTION], {"name": _MARK(0)})
+
+    def _shows(self, messages: list[Message], function: dict[str, Any] | None = None) -> bool:
+        """Whether the mark in these messages, or in this tool, reaches the prompt."""
+        variables = {"tools": [{"type": "function", "function": function}]} if function else {}
+        try:
+            return _MARK(0) in self._render(messages, variables)
+        except InvalidRequestError:
+            return False
 
     def _try_forms(self, role: str) -> tuple[bool, bool]:
         """Whether the template takes this role's content as a text, and whether as a list of parts."""
@@ -173,6 +221,20 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The model's chat template fails on these messages: {error}") from None
+
+
+def _whole(tool: Any) -> Any:
+    if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
+        return tool
+    return tool | {"function": function | {name: value for name, value in _TOOL.items() if function.get(name) is None}}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(function := call.get("function"), dict) or isinstance(function.get("arguments", ""), str):
+        return call
+    text = json.dumps(function["arguments"], ensure_ascii=False, default=list)
+    work.spend(4 * len(text))
+    return call | {"function": function | {"arguments": text}}
 
 
 def _part(text: str) -> dict[str, str]:

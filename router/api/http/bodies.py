@@ -17,11 +17,13 @@ _NAME_OF_FORM = re.compile(r"^(str|int|bool)$|[A-Z\[-]")
 
 # Fields that we do not implement are refused, except where their value changes nothing: these at any value,
 _IRRELEVANT = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("session_id", "spaces_between_special_tokens", "stream_interval", "skip_reading_prefix_cache", "skip_clone"),
-    *("flat_logprobs", "output_kind", "output_text_buffer_length", "log_metrics", "no_logs", "include_reasoning"),
-    *("prompt_cache_retention", "prompt_cache_options", "separate_reasoning", "stream_reasoning", "routing_key"),
+    *("flat_logprobs", "output_kind", "output_text_buffer_length", "log_metrics", "no_logs"),
+    *("prompt_cache_retention", "prompt_cache_options", "routing_key"),
     *("truncation_side", "conversation_id", "custom_labels", "external_trace_header", "received_time", "kv_hints"),
+    # Chat has these, and no other route parses its output.
+    *("parallel_tool_calls", "include_reasoning", "separate_reasoning", "stream_reasoning"),
     # Of features that are refused.
     *("return_mm_kwargs", "mm_payload", "use_audio_in_video", "ebnf_full_assistant"),
     *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64", "routed_experts_prompt_start"),

@@ -39,6 +39,10 @@ class Dialect(ABC, Generic[Schema]):
     def document(self, results: list[Results]) -> object:
         """The plain reply."""
 
+    def receive(self, new: list[Part]) -> None:
+        """Sees each batch before it is rendered. Work that is done here does not pile up for a plain reply."""
+        return
+
     def events(self, new: list[Part]) -> Iterable[object]:
         return ()
 
@@ -53,6 +57,7 @@ class Dialect(ABC, Generic[Schema]):
         self.call, call.prompt_named = call, self.prompt_named
         whole: dict[int, Results] = {}
         async for batch in call.batches(SPAN_BYTES):
+            self.receive(batch)
             if self.streams:
                 async for piece in in_slices(encode_events(self.events(batch))):
                     yield piece

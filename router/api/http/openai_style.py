@@ -147,7 +147,7 @@ class OpenAiStyle(Dialect[Schema]):
 
     @abstractmethod
     def choice(self, results: Results, index: int, output: Spans) -> dict[str, Any]:
-        """What the dialect has to say about a choice, or about its new part."""
+        """What the dialect has to say about a choice, or about its new part. It may give its own finish_reason."""
 
     def document(self, results: list[Results]) -> object:
         choices = Array([choice] for each in results for choice in self.choices(each))
@@ -170,12 +170,13 @@ class OpenAiStyle(Dialect[Schema]):
             index, output = results.index * self.fields.n + number, results.outputs.get(number, Spans())
             stopped_by = output[-1].stopped_by if output else None
             named_stop = isinstance(stopped_by, str) or stopped_by in self._stop_ids
-            ending: dict[str, Any]
-            ending = {"finish_reason": output.finish_reason, "stop_reason": stopped_by if named_stop else None}
+            own = self.choice(results, index, output)
+            ending = {"finish_reason": own.pop("finish_reason", output.finish_reason)}
+            ending["stop_reason"] = stopped_by if named_stop else None
             ids = {"token_ids": output.token_ids} if self.body.return_token_ids else {}
             if self.body.return_weight_versions:
                 ending["weight_versions"] = output.weight_versions(self.call.jobs[results.index].prompt_length)
-            yield {"index": index} | self.choice(results, index, output) | ids | ending
+            yield {"index": index} | own | ids | ending
 
     def choices_with_news(self, results: Results) -> Iterable[int]:
         return sorted(results.outputs)

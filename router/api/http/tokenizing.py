@@ -31,6 +31,8 @@ def tokenize(body: TokenizeRequest, model: ServedModel) -> object:
     vocabulary = _vocabulary(body.model, model)
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequestError("Give either prompt or messages.")
+    if body.tools and not body.messages:
+        raise InvalidRequestError("Only a chat template can declare tools. Give messages, or drop the tools.")
     text = body.text(model, _check_length) if body.prompt is None else body.prompt
     _check_length(text)
     add_special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens

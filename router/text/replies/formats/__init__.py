@@ -1,0 +1,1 @@
+"""One file for each format. docs/tools.md explains the keys."""
