@@ -13,6 +13,7 @@ from splitfill.errors import InvalidRequestError
 
 _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties"}
+_KEY_IN_TAG = re.compile(r'[^<>"\n]+')
 _BARE_KEY = re.compile(r"\w[\w.-]*")
 
 
@@ -54,6 +55,10 @@ class Arguments:
         return tags or r'"\n"?'  # some chat templates write an empty line for none
 
     def _tag(self, key: str, schema: Any) -> str:
+        if not _KEY_IN_TAG.fullmatch(key):
+            raise InvalidRequestError(
+                f"The tool {self._tool.name!r} has a parameter {key[:200]!r} that this model cannot write. Rename it."
+            )
         rules, syntax, branches = self._rules, self._syntax, self._tool.branches(schema)
         (text_open, text_close), is_untyped = syntax.text_argument, not syntax.json_argument
         json_open, json_close = syntax.json_argument or syntax.text_argument

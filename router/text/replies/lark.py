@@ -1,7 +1,7 @@
 """Rules in llguidance's Lark for a format's markup.
 
-Its lexer is greedy and never goes back. So fixed text is written a character at a time, which leaves every choice to
-the parser, and free text is lazy, so that it ends at the first place where it can.
+Its lexer is greedy and never goes back. So fixed text is written a word or a sign at a time, which leaves every
+choice to the parser, and free text is lazy, so that it ends at the first place where it can.
 """
 
 import re
@@ -17,7 +17,7 @@ ANY_TEXT = "/(?s:.*)/"
 _MAX_CHARS = 2 * MAX_GRAMMAR_CHARS
 _RULE, _LAZY, _TERMINAL = "r{}", "r{}[lazy]", "T{}"
 # A JSON string stays whole, since it may compete with those of a schema.
-_LEXEMES = re.compile(r'"[\w.-]+"|.', re.DOTALL)
+_LEXEMES = re.compile(r'"[\w.-]+"|\w+|.', re.DOTALL)
 
 
 class Rules:

@@ -128,14 +128,15 @@ class ReplyParser:
         self._text, self._at, self._prompted = "", 0, len(prompted)
         self._waiting: list[str] = []
         self._waiting_chars = 0
-        self._field: ResponseTemplateField | None = None
+        # A template may have no opening for reasoning, if replies begin with it.
+        implicit = form.template.implicit or ""
+        self._field = form.template.fields[implicit] if implicit in REASONING_NAMES else None
         self._call: _OpenCall | None = None
         self._read_chars = self._opened_at = 0
         self._has_content = False
         self._used: set[str] = set() if expected.tools else {CALLS}
         self._markers = self._next_markers()
         self._feed(prompted)
-        self._calls, self.call_count = [], 0
         if expected.verbatim:
             self._content.to_skip = 0
 
@@ -290,14 +291,18 @@ class ReplyParser:
 
     def _end_call(self, call: _OpenCall, part: ResponseTemplateField, may_be_whole: bool) -> None:
         expected, body, self._call, self._field = self._expected, "".join(call.body), None, None
-        is_call = may_be_whole and (not expected.strict or self._form.syntax.trigger in call.opening + body)
+        written = "".join(call.written)
+        # A call that is all in the prompt is not the model's.
+        is_call = (
+            may_be_whole and bool(written) and (not expected.strict or self._form.syntax.trigger in call.opening + body)
+        )
         if calls := read_calls(body, part, call.captures, expected.tools) if is_call else []:
             calls = calls[: 1 - self.call_count] if expected.one_call else calls
             self._calls += calls
             self.call_count += len(calls)
             self._content.interrupt()
         else:
-            self._add(written := "".join(call.written), written)
+            self._add(written, written)
 
     def _next_markers(self) -> list[_Marker]:
         template, verbatim = self._form.template, self._expected.verbatim

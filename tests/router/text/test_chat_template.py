@@ -12,6 +12,7 @@ from router.api.http.chat import Conversation
 from router.requests.model import ServedModel
 from router.text.chat_template import ChatTemplate
 from splitfill import InvalidRequestError, StartupError
+from tests.support.chat_formats import source_of
 from tests.support.checkpoints import SMOLLM, edited
 
 # Like Qwen's, it skips the roles that it does not know, and earlier turns lose their reasoning.
@@ -166,3 +167,11 @@ INVOKE = (
 def test_deepseek_v32_has_a_template_of_ours(tiny, tmp_path, messages, fields, expected):
     model = edited(tiny("llama"), tmp_path, "tokenizer_config.json", chat_template=None, bos_token="<bos>")
     assert prompt(template_of(model, "deepseek_v32"), *messages, **fields) == expected
+
+
+@pytest.mark.parametrize(("messages", "system"), [(HISTORY, "S"), (HISTORY[1:], "")])
+def test_deepseek_v32_declares_tools_after_the_system_message(messages, system):
+    tools = [{"type": "function", "function": {"name": name}} for name in "aé"]
+    text = prompt(source_of("deepseek-v3.2"), *messages, tools=tools)
+    assert text.startswith(f"{system}\n\n## Tools\n\n")
+    assert '<functions>\n{"name": "a"}\n{"name": "é"}\n</functions>\n<｜User｜>Q' in text

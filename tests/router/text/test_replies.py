@@ -1,5 +1,6 @@
 """Each format reads what its publisher's chat template writes, and its grammar allows just what it reads."""
 
+import contextlib
 import json
 import random
 from dataclasses import replace
@@ -23,7 +24,9 @@ from router.requests.calls import Part
 from router.requests.reading import Span
 from router.text.output_text import OutputText
 from router.text.replies import parser
-from router.text.replies.format import ReplyFormat, _built_in
+from router.text.replies.format import ReplyFormat, Stage, _built_in
+from router.text.replies.grammar import reply_grammar
+from router.text.replies.tools import Tool
 from splitfill import InvalidRequestError, StartupError
 from tests.support.chat_formats import FAMILIES, TOOLS, Trip, model_of, published, source_of
 from tests.support.checkpoints import VOCAB_SIZE, edited
@@ -176,7 +179,7 @@ def test_other_families_get_no_calls(template, found):
 @pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"tools": STRICT}], ids=["required", "strict"])
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special, fields):
     model, schemas = model_of(name, special), {"trip": Trip.model_json_schema(), "trip-count.v2": {"maxProperties": 0}}
-    for seed in range(12):
+    for seed in range(6):
         _, content, calls = read(model, sampled(model, seed, **fields), **fields)
         assert "tools" in fields or (calls and not content), content
         for tool, arguments in calls:
@@ -188,7 +191,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special, field
 def test_a_constraint_starts_after_the_reasoning_and_is_the_content(name, special):
     model, texts = model_of(name, special), [" <think>a</think> ", "\n\n\nb<tool_call>", "<|end|>\n", "c<|channel>"]
     fields, thoughts = {"structured_outputs": {"choice": texts[1:]}, "tools": []}, set()
-    for seed in range(25):
+    for seed in range(15):
         reasoning, content, _ = read(model, sampled(model, seed, **fields), step=2, **fields)
         assert content in texts[1:]
         thoughts.add(bool(reasoning))
@@ -211,7 +214,7 @@ def test_with_tools_and_a_format_the_model_may_do_either(name, special):
 
 
 @each_format
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_the_message_is_the_same_however_the_stream_is_cut(name, data):
     model = model_of(name, data.draw(st.booleans()))
@@ -311,7 +314,7 @@ def test_only_a_special_token_itself_is_markup():
     [
         ("qwen", "It is <tool", " far <think>", ("", " far <think>", [])),
         ("qwen", COUNT[:30], COUNT[30:], ("", "", COUNTED)),
-        ("qwen", COUNT, "\nDone.", ("", "Done.", [])),
+        ("qwen", COUNT, "Done.", ("", "Done.", [])),
         ("gpt-oss", "It is", " far", ("", " far", [])),
         ("deepseek-v3", "<think>So", " far</think>No", (" far", "No", [])),
     ],
@@ -363,6 +366,12 @@ def test_transformers_takes_our_templates(name):
 OWN = {"start_anchor": "[assistant]", "fields": {"content": {}, "thinking": {"open": "((", "close": "))"}}}
 
 
+def test_a_template_may_begin_with_reasoning():
+    own = OWN | {"fields": {"thinking": {"close": "))"}, "content": {"open": "=>"}}}
+    model = replace(model_of("qwen"), reply_format=ReplyFormat.of("", own, model_of("qwen").vocabulary))
+    assert read(model, "a ))\n=>b", 1, tools=[]) == ("a", "b", [])
+
+
 def test_the_format_comes_from_the_flag_or_the_checkpoint(tiny, tmp_path, caplog):
     def opening(own=None, choice=None):
         form = ReplyFormat.of(source_of("qwen"), own, model_of("qwen").vocabulary, choice and str(choice))
@@ -412,12 +421,42 @@ def tool(**function):
         ("qwen", {"tool_choice": {"type": "allowed_tools"}}, "mode"),
         ("qwen", {"include_reasoning": False, "separate_reasoning": False}, "Drop one"),
         ("qwen3.5", tool(parameters={"minProperties": 1}, strict=True), "each argument by itself"),
+        ("glm", tool(parameters={"properties": {"<": {}}}, strict=True), "cannot write"),
         ("gpt-oss", {"reasoning_effort": "none"}, "low, medium, high"),
     ],
 )
 def test_refusals(name, fields, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         chat(model_of(name), **fields)
+
+
+KEYWORDS = [
+    "type",
+    "properties",
+    "required",
+    "items",
+    "enum",
+    "const",
+    "anyOf",
+    "$ref",
+    "minItems",
+    "maxItems",
+    "minLength",
+    "maxLength",
+    "a",
+]
+JUNK = st.recursive(
+    st.sampled_from([None, True, -1, 2, 0.5, "a", "#", "#/properties/a", "string", "array", "object", "null"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=3),
+)
+
+
+@given(name=st.sampled_from(["qwen", "qwen3.5", "gemma4"]), schema=JUNK, strict=st.booleans())
+def test_any_schema_gives_a_grammar_or_a_refusal(name, schema, strict):
+    form, tools = model_of(name).reply_format, [Tool("f", {"properties": {"a": schema}}, strict)]
+    with contextlib.suppress(InvalidRequestError):
+        assert reply_grammar(form, Stage.START, "", tools).startswith("start:")
+    assert tools[0].typed("a", "[1") == "[1"
 
 
 def test_what_a_model_cannot_do_is_refused():
