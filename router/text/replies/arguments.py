@@ -7,7 +7,7 @@ from typing import Any
 
 from router.text.grammars import json_rule, quoted
 from router.text.replies.format import Syntax
-from router.text.replies.lark import ANY_TEXT, Rules
+from router.text.replies.lark import Rules
 from router.text.replies.tools import Schema, Tool, is_text, takes_text
 from splitfill.errors import InvalidRequestError
 
@@ -117,10 +117,18 @@ def _is_record(schema: Schema) -> bool:
 
 def _text(branches: list[Schema], closing: str) -> str:
     """A terminal for the strings among these."""
+    first, second, *_ = (f"\\x{{{ord(each):x}}}" for each in closing + closing)
     ways = []
     for each in filter(is_text, branches):
-        least, most = index(each.get("minLength", 0)), index(each["maxLength"]) if "maxLength" in each else ""
-        # Or the closing text could count towards the least length.
-        unclosed = f" & ~({ANY_TEXT} {quoted(closing)} {ANY_TEXT})" * bool(least)
-        ways.append(quoted(each["const"]) if "const" in each else f"/(?s:.{{{least},{most}}})/{unclosed}")
+        if "const" in each:
+            ways.append(quoted(each["const"]))
+            continue
+        most = index(each["maxLength"]) if "maxLength" in each else None
+        # By their lengths. If the string cannot be empty, the closing text must not pass for its start.
+        starts = {1: f"[^{first}]", 2: f"{first}[^{second}]"} if each.get("minLength") else {0: ""}
+        ways += [
+            f"/{start}(?s:.{{0,{'' if most is None else most - length}}})/"
+            for length, start in starts.items()
+            if most is None or most >= length
+        ]
     return " | ".join(ways)

@@ -56,6 +56,8 @@ class Syntax:
                 raise ValueError(f"syntax.{name} has the wrong type")
             if name in ("reasoning", "around_calls", "text_argument", "json_argument") and len(value) != 2:
                 raise ValueError(f"syntax.{name} must be a pair")
+        if syntax.call_open and not (syntax.trigger or syntax.before_content):
+            raise ValueError("syntax.trigger is missing, so calls could not be told from content")
         if not all((syntax.around_calls[0] + each).startswith(syntax.trigger) for each in syntax.call_open):
             raise ValueError("the calls must start with syntax.trigger")
         return syntax

@@ -34,9 +34,7 @@ def reply_grammar(
     rest = f"{rules.until(ANY_TEXT, closing)} {rules.fixed(syntax.after_reasoning)}"
     if stage is Stage.REASONING:
         return rules.grammar(f"{rest} {reply}")
-    # As one lazy lexeme, the tag wins over free text that starts with it.
-    tag = rules.fixed(opening) if len(form.split(opening)) > 1 else rules.until('""', opening)
-    return rules.grammar(f"({tag} {rest})? {reply}")
+    return rules.grammar(f"({rules.tag(opening)} {rest})? {reply}")
 
 
 def _calls(form: ReplyFormat, rules: Rules, tools: Sequence[Tool], one_call: bool, after_text: bool) -> str:
@@ -54,14 +52,17 @@ def _calls(form: ReplyFormat, rules: Rules, tools: Sequence[Tool], one_call: boo
         )
 
     openings = [before + each for each in syntax.call_open]
-    if after_text and syntax.trigger:
-        # The trigger may end inside a special token, which it then takes whole.
-        lead = ""
-        for index, piece in enumerate(form.split(openings[0])):
-            if len(lead) < len(syntax.trigger):
-                lead += piece if index % 2 else piece[: len(syntax.trigger) - len(lead)]
-        first = f"{rules.until(ANY_TEXT, lead)} {call([each.removeprefix(lead) for each in openings])}"
-    else:
-        first = ("" if syntax.before_content else r'"\n"{0,2} ') + call(openings)
+    # The trigger may end inside a special token, which it then takes whole.
+    lead = ""
+    for index, piece in enumerate(form.split(openings[0])):
+        if len(lead) < len(syntax.trigger):
+            lead += piece if index % 2 else piece[: len(syntax.trigger) - len(lead)]
+    if not lead:
+        start = ""
+    elif after_text:
+        start = rules.until(ANY_TEXT, lead)
+    else:  # beside the tag that opens reasoning, a shorter lexeme would lose
+        start = r'"\n"{0,2} ' + (rules.tag(lead) if syntax.reasoning else rules.fixed(lead))
+    first = f"{start} {call([each.removeprefix(lead) for each in openings])}"
     others = "" if one_call else f"({rules.fixed(syntax.between_calls)} {call(syntax.call_open)})*"
     return f"{first} {others} {rules.fixed(after)}"

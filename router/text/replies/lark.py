@@ -49,6 +49,10 @@ class Rules:
     def fixed(self, text: str) -> str:
         return self._joined(self._form.split(text))
 
+    def tag(self, text: str) -> str:
+        """Fixed text as one lazy lexeme, which wins over free text that starts with it."""
+        return self.fixed(text) if len(self._form.split(text)) > 1 else self.add(quoted(text), _LAZY)
+
     def filled(self, pattern: str, slot: str, value: str) -> str:
         """The pattern with a request's text in its slot, where it is never a special token."""
         return self._joined([piece.replace(slot, value) for piece in self._form.split(pattern)])

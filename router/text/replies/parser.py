@@ -161,7 +161,8 @@ class ReplyParser:
                 continue
             if not text.endswith(spelling):
                 self._hidden.add(spelling)
-            self._feed(self._broken_up("".join(plain) + text.removesuffix(spelling)) + spelling)
+            self._feed(self._broken_up("".join(plain) + text.removesuffix(spelling)))
+            self._feed(spelling)  # by itself, or it could be cut in two and then not be hidden
             plain, self._plain, self._last_special = [], "", spelling
         self._feed(self._broken_up("".join(plain)))
 

@@ -66,7 +66,8 @@ class Tool(NamedTuple):
 
 def is_text(branch: Schema) -> bool:
     """Whether it is a string that a grammar can force without JSON's quotation marks."""
-    return branch.get("type") == "string" and branch.keys() <= {"type", "const", "minLength", "maxLength"}
+    is_plain = branch.get("type") == "string" and branch.keys() <= {"type", "const", "minLength", "maxLength"}
+    return is_plain and branch.get("minLength", 0) in (0, 1)
 
 
 def takes_text(branches: list[Schema]) -> bool:

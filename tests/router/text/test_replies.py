@@ -99,8 +99,9 @@ def matcher_of(model, **fields):
 
 def accepts(model, text, **fields):
     matcher, tokens = matcher_of(model, **fields), ids_of(model, text)
-    if matcher.try_consume_tokens(tokens) < len(tokens):
-        return False
+    for token in tokens:
+        if not (matcher.compute_bitmask()[token >> 3] >> (token & 7) & 1 and matcher.consume_token(token)):
+            return False
     return matcher.is_accepting() or matcher.try_consume_tokens(ids_of(model, "<|call|>")) == 1
 
 
@@ -144,6 +145,15 @@ def test_what_the_chat_template_writes_is_read_back_and_allowed(name, special):
     for right, wrong in (('"07"', '"7"'), ("direct", "indirect"), ("trip", "trap")):
         assert not accepts(model, text.replace(right, wrong), tools=STRICT)
     assert read(model, text, parallel_tool_calls=False)[2] == calls[:1]
+
+
+@pytest.mark.parametrize("name", ["qwen", "deepseek-v3", "gemma4", "gpt-oss"])
+@either_kind
+def test_a_model_that_may_reason_may_also_call_at_once(name, special):
+    model = model_of(name, special)
+    text = written(model, [("trip-count.v2", {})]).rpartition("</think>")[2].lstrip("\n")
+    for fields in ({"tool_choice": "required"}, {"tools": STRICT}, {"response_format": {"type": "json_object"}}):
+        assert accepts(model, text, **fields)
 
 
 @pytest.mark.parametrize(
@@ -306,7 +316,8 @@ def test_replies_as_models_write_them(name, special, text, fields, expected):
 def test_only_a_special_token_itself_is_markup():
     model = model_of("qwen", special=True)
     assert read(model, [token for each in COUNT for token in ids_of(model, each)], 1) == ("", COUNT, [])
-    assert read(model, "a<tool_call>b") == ("", "ab", [])
+    for length in (1, parser._PIECE_CHARS - 3):
+        assert read(model, "a" * length + "<tool_call>b") == ("", "a" * length + "b", [])
 
 
 @pytest.mark.parametrize(
@@ -457,6 +468,15 @@ def test_any_schema_gives_a_grammar_or_a_refusal(name, schema, strict):
     with contextlib.suppress(InvalidRequestError):
         assert reply_grammar(form, Stage.START, "", tools).startswith("start:")
     assert tools[0].typed("a", "[1") == "[1"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm", "deepseek-v3.2", "gemma4"])
+@pytest.mark.parametrize("least", [1, 2])
+def test_a_string_with_wide_bounds_can_be_forced(name, least):
+    model, text = model_of(name), {"type": "string", "minLength": least, "maxLength": 50000}
+    fields = tool(parameters={"properties": {"a": text}, "required": ["a"]}) | {"tool_choice": "required"}
+    assert accepts(model, written(model, [("f", {"a": "x" * least})], reasoning="Hm."), **fields) == (least == 1)
+    assert not accepts(model, written(model, [("f", {"a": ""})], reasoning="Hm."), **fields)
 
 
 def test_what_a_model_cannot_do_is_refused():
