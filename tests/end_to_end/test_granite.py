@@ -2,6 +2,7 @@
 
 import json
 
+import cohere
 import openai
 import pytest
 
@@ -35,3 +36,16 @@ def test_it_calls_a_tool_and_uses_the_answer(granite):
         messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23}'}]
         second = turn()
     assert "23" in second.message.content and second.finish_reason == "stop" and not second.message.tool_calls
+
+
+@pytest.mark.parametrize("method", ["yes_no", "query_likelihood"])
+def test_it_ranks_the_relevant_passage_first(granite, method):
+    passages = [
+        "Carson City is the capital city of the American state of Nevada.",
+        "Capital punishment has existed in the United States since before it was a country.",
+        "Washington, D.C. is the capital of the United States. It is a federal district.",
+    ]
+    client = cohere.ClientV2(api_key="unused", base_url=granite.http_url, httpx_client=granite.http)
+    asked = {"query": "What is the capital of the United States?", "documents": passages}
+    options = {"additional_body_parameters": {"method": method}}
+    assert client.rerank(model=GRANITE, **asked, request_options=options).results[0].index == 2
