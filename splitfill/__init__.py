@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from splitfill.results import (
         Choice,
         ContinuationScores,
+        DocumentScores,
         Generation,
         LabelScores,
         ModelInfo,
@@ -52,6 +53,7 @@ __all__ = [
     "Client",
     "ContinuationScores",
     "DeadlineExceededError",
+    "DocumentScores",
     "Generation",
     "InvalidRequestError",
     "LabelScores",

@@ -13,10 +13,11 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from splitfill.errors import InvalidRequestError
-from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
+from splitfill.options import Document, Prompt, Sampling, ScoreOptions, TokenIds
 from splitfill.results import (
     Choice,
     ContinuationScores,
+    DocumentScores,
     FinishReason,
     Generation,
     LabelScores,
@@ -35,6 +36,7 @@ FINISH_REASONS: dict[int, FinishReason] = {
 }
 # They can be iterated, but what comes out is not what was meant, or not in its order.
 _NOT_LISTS = (str, bytes, bytearray, Mapping, Set)
+_Prompt = TypeVar("_Prompt", bound=Document)
 _Message = TypeVar("_Message", bound=Message)
 
 
@@ -102,6 +104,83 @@ def items_request(
     )
 
 
+def documents_request(
+    documents: Iterable[Document], **arguments: Any
+) -> tuple[pb.ScoreDocumentsRequest, dict[int, str]]:
+    """The request, and the errors of the documents that could not be put in it."""
+    request, errors = _message(pb.ScoreDocumentsRequest, **arguments), {}
+    for index, document in enumerate(batch(documents)):
+        try:
+            request.documents.append(_document(document))
+        except InvalidRequestError as error:
+            request.documents.add()
+            errors[index] = str(error)
+    return request, errors
+
+
+def _document(given: Document) -> pb.Document:
+    if not isinstance(given, Mapping):
+        return pb.Document(content=_content("A document", given))
+    with _well_typed("tools", "Give a list of JSON objects."):
+        tools = "" if given.get("tools") is None else given["tools"]
+        document = pb.Document(tools=tools if isinstance(tools, str) else json.dumps(tools))
+    if given.keys() - {"tools"} == {"messages"}:
+        with _well_typed("messages", "Give a list of JSON objects."):
+            document.content.messages = json.dumps(given["messages"])
+    elif given.keys() - {"tools"} == {"prompt", "completion"}:
+        document.prompt.CopyFrom(_content("prompt", given["prompt"]))
+        document.content.CopyFrom(_content("completion", given["completion"]))
+    else:
+        raise InvalidRequestError(f"A document has {list(given)}. Give it messages, or prompt and completion.")
+    return document
+
+
+def _content(name: str, given: Any) -> pb.Content:
+    with _well_typed(name, "It must be valid Unicode text, a flat list of token ids or a list of messages."):
+        if isinstance(given, str):
+            return pb.Content(text=given)
+        if len(given := _plain(given)) and isinstance(given[0], Mapping):
+            return pb.Content(messages=json.dumps(given))
+        return pb.Content(tokens=pb.TokenIds(ids=given))
+
+
+def document_scores(
+    request: pb.ScoreDocumentsRequest, errors: dict[int, str], replies: Iterable[pb.DocumentsReply]
+) -> list[DocumentScores]:
+    by_document: list[list[pb.DocumentPart]] = [[] for _ in request.documents]
+    for reply in replies:
+        for part in reply.parts:
+            by_document[part.index].append(part)
+    results = []
+    for index, (*parts, last) in enumerate(by_document):
+        if last.HasField("error"):
+            results.append(DocumentScores(error=errors.get(index, last.error)))
+            continue
+        totals, columns = last.totals, _document_columns(request, parts) if request.per_token else {}
+        size = totals.bytes if totals.HasField("bytes") else None
+        results.append(
+            DocumentScores(totals.scored_tokens, totals.total_logprob, size, totals.weight_version, **columns)
+        )
+    return results
+
+
+def _document_columns(request: pb.ScoreDocumentsRequest, parts: list[pb.DocumentPart]) -> dict[str, Any]:
+    tokens = [part.tokens for part in parts if part.HasField("tokens")]
+    ids = _column(tokens, "token_ids", np.int32)
+    columns: dict[str, Any] = {"logprobs": np.full(len(ids), np.nan, np.float32)}
+    if request.top_k:
+        shape = len(ids), request.top_k
+        columns |= {"top_ids": np.full(shape, -1, np.int32), "top_logprobs": np.full(shape, np.nan, np.float32)}
+        if request.top_texts:
+            columns["top_texts"] = np.full(shape, "", object)
+    for part in parts:
+        if span := part.scores if part.HasField("scores") else None:
+            for name, column in columns.items():
+                rows = column[span.start : span.start + len(span.token_ids)]
+                rows.flat = np.array(getattr(part if name == "top_texts" else span, name), column.dtype)
+    return columns | {"token_ids": ids, "texts": [text for span in tokens for text in span.texts] or None}
+
+
 def rerank_request(query: str, documents: Iterable[str], **arguments: Any) -> pb.RerankRequest:
     return _message(pb.RerankRequest, query=query, documents=_texts("documents", documents), **arguments)
 
@@ -116,7 +195,7 @@ def _texts(name: str, texts: Iterable[str]) -> list[str]:
     return list(texts)
 
 
-def batch(prompts: Iterable[Prompt]) -> list[Prompt]:
+def batch(prompts: Iterable[_Prompt]) -> list[_Prompt]:
     """As a list, since an iterator can be read only once."""
     if isinstance(prompts, _NOT_LISTS) or not isinstance(prompts, Iterable):
         raise InvalidRequestError(f"A batch is a list of prompts, not one {type(prompts).__name__}.")

@@ -205,41 +205,77 @@ def scale(
     typer.echo(f"Asked for {counts['prefill']} prefill group(s) and {counts['decode']} decode worker(s).")
 
 
-@app.command()
+class _InputTakesSeveral(TyperCommand):
+    """A shell turns `-i *.jsonl` into several names after one flag."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for argument in args:
+            if spelled[-2:-1] in (["-i"], ["--input"]) and not argument.startswith("-"):
+                spelled.append("-i")
+            spelled.append(argument)
+        return super().parse_args(ctx, spelled)
+
+
+@app.command(cls=_InputTakesSeveral)
 @_takes_settings([flag for flag in _MODEL_FLAGS if flag.name != "decode_ranks"], variables=False)
 def score(
     text: Annotated[str | None, Argument(metavar="TEXT", help="Default: --input, or standard input.")] = None,
-    path: Annotated[Path | None, Option("--input", "-i", help="JSON Lines or plain text.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines. A rerun goes on where it ends.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input", "-i", metavar="PATH...", help="Files, folders or globs: JSON Lines, Parquet, CSV, TSV, text."
+        ),
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option(
+            "--output", "-o", metavar="PATH", help="JSON Lines, Parquet or FOLDER/. A rerun goes on where it stopped."
+        ),
+    ] = None,
     form: Annotated[
-        Literal["auto", "jsonl", "lines", "whole"],
-        Option("--format", help="An object a line, a text a line, or all as one text. auto picks jsonl or lines."),
+        Literal["auto", "jsonl", "csv", "tsv", "lines", "whole"],
+        Option("--format", help="Of the input. lines is a text a line, and whole is a text a file."),
     ] = "auto",
     encoding: Annotated[str | None, Option(help="Of the input. Default: UTF-8, or UTF-16 or -32 if it is.")] = None,
-    input_field: Annotated[str | None, Option(help="The field to score. Default: text, ids or continuations.")] = None,
+    input_field: Annotated[
+        str | None, Option(help="The field to score. Default: text, ids, continuations, messages or completion.")
+    ] = None,
+    prompt_field: Annotated[str | None, Option(help="A field that goes before it, and is not scored.")] = None,
     output_field: Annotated[str, Option(help="The field that gets the result.")] = "splitfill",
+    window: Annotated[
+        int | None, Option(min=1, help="Tokens that the model reads at once. Default: its context.")
+    ] = None,
+    stride: Annotated[int | None, Option(min=1, help="Tokens that each later window scores. Default: all.")] = None,
+    bos: Annotated[bool, Option("--bos", help="Score the first token too, after BOS or else EOS.")] = False,
     per_token: Annotated[bool, Option("--per-token", help="Write each token and its logprob.")] = False,
     top_k: Annotated[int, Option(min=0, help="Write each position's likeliest ids too.")] = 0,
     add_special_tokens: Annotated[bool, Option(help="Let the tokenizer add BOS and the like.")] = True,
     as_json: Annotated[bool, Option("--json", help="Write JSON Lines even to a terminal.")] = False,
-    concurrency: Annotated[int, Option(min=1, max=1024, help="Entries in flight.")] = 64,
+    html: Annotated[Path | None, Option(help="Write a page of the first entries, coloured by surprise.")] = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Do one of N parts, counted from 0.")] = "0/1",
+    concurrency: Annotated[int, Option(min=1, max=16384, help="Entries in flight.")] = 1024,
     url: _Url = None,
     model: _Model = None,
     api_key: _ApiKey = None,
     tls_ca: _TlsCa = None,
     **flags: Any,
 ) -> None:
-    """Score a text, a file or standard input. A terminal gets colours, and anything else JSON Lines."""
+    """Score a text, files or standard input. A terminal gets colours, and anything else JSON Lines."""
     from splitfill._cli.connection import connected
-    from splitfill._cli.score import Source, run
-    from splitfill._cli.scoring import Options
+    from splitfill._cli.score import run
+    from splitfill._cli.sources import Reading, plan_tasks
+    from splitfill._rows import Options
 
-    options = Options(input_field, per_token or top_k > 0, top_k, add_special_tokens)
-    with _plain_errors(), Source(text, path, form, encoding) as source:
+    with _plain_errors():
+        options = Options(
+            input_field, per_token or top_k > 0, top_k, add_special_tokens, prompt_field, window, stride, bos
+        )
+        tasks = plan_tasks(text, inputs or [], output, shard, Reading(form, encoding, options.scored_fields))
         _check_model_flags(model, flags)
         server = connected(url, model, api_key, tls_ca, decode=0, **flags)
-        tally = run(source, server, options, output, output_field, as_json, concurrency)
-    raise typer.Exit(1 if tally.bad else 0)
+        tally = run(tasks, server, options, output_field, as_json or output == "-", html, concurrency)
+    raise typer.Exit(1 if tally.bad or tally.unfinished else 0)
 
 
 @app.command()

@@ -12,8 +12,16 @@ from splitfill import _messages
 from splitfill._channels import client_tls, open_async_channel, open_channel
 from splitfill._tensors import NamedTensors, WeightPieces
 from splitfill.errors import InvalidRequestError, SplitfillError, UnavailableError
-from splitfill.options import Prompt, Sampling, ScoreOptions, TokenIds
-from splitfill.results import ContinuationScores, Generation, LabelScores, ModelInfo, RankedDocument, Scores
+from splitfill.options import Document, Prompt, Sampling, ScoreOptions, TokenIds
+from splitfill.results import (
+    ContinuationScores,
+    DocumentScores,
+    Generation,
+    LabelScores,
+    ModelInfo,
+    RankedDocument,
+    Scores,
+)
 from splitfill.v1 import inference_pb2 as pb
 from splitfill.v1.inference_pb2_grpc import InferenceStub, TrainingStub
 
@@ -37,6 +45,16 @@ class GenerateArguments(PromptArguments, total=False):
     output_scores: ScoreOptions | None
     skip_special_tokens: bool  # default: True
     return_text: bool  # default: True
+
+
+class DocumentArguments(PromptArguments, total=False):
+    window: int | None  # the tokens that the model reads at once; default: its context
+    stride: int | None  # the tokens that each later window scores; default: window
+    bos: bool  # score the first token too, after BOS or, failing that, EOS
+    per_token: bool  # default: totals only
+    top_k: int  # needs per_token
+    top_texts: bool  # a name for each of the top ids
+    head: int | None  # only this many tokens of each document count; default: all
 
 
 class RerankArguments(TypedDict, total=False):
@@ -114,6 +132,17 @@ class Client:
         """Scores the labels, one list for all or one for each item, as the token after the context and the item."""
         request = _messages.items_request(context, items, label_ids, **arguments)
         return _messages.label_scores(self._all(self._stub.ScoreItems, request))
+
+    def score_document(self, document: Document, **arguments: Unpack[DocumentArguments]) -> DocumentScores:
+        """Scores a text of any length in windows, the assistant's turns of a conversation, or a completion."""
+        return _only(self.score_documents([document], **arguments))
+
+    def score_documents(
+        self, documents: Sequence[Document], **arguments: Unpack[DocumentArguments]
+    ) -> list[DocumentScores]:
+        """A bad document does not raise: its result has an `error`."""
+        request, errors = _messages.documents_request(documents, **arguments)
+        return _messages.document_scores(request, errors, self._all(self._stub.ScoreDocuments, request))
 
     def rerank(
         self, query: str, documents: Sequence[str], **arguments: Unpack[RerankArguments]
@@ -243,6 +272,15 @@ class AsyncClient:
         request = _messages.items_request(context, items, label_ids, **arguments)
         return _messages.label_scores(await self._all(self._stub.ScoreItems, request))
 
+    async def score_document(self, document: Document, **arguments: Unpack[DocumentArguments]) -> DocumentScores:
+        return _only(await self.score_documents([document], **arguments))
+
+    async def score_documents(
+        self, documents: Sequence[Document], **arguments: Unpack[DocumentArguments]
+    ) -> list[DocumentScores]:
+        request, errors = _messages.documents_request(documents, **arguments)
+        return _messages.document_scores(request, errors, await self._all(self._stub.ScoreDocuments, request))
+
     async def rerank(
         self, query: str, documents: Sequence[str], **arguments: Unpack[RerankArguments]
     ) -> list[RankedDocument]:
@@ -323,6 +361,12 @@ def _generate_request(
     prompts: Sequence[Prompt], sampling: Sampling | None, arguments: GenerateArguments
 ) -> pb.GenerateRequest:
     return _messages.generate_request(prompts, sampling or Sampling(), **arguments)
+
+
+def _only(results: list[DocumentScores]) -> DocumentScores:
+    if results[0].error:
+        raise InvalidRequestError(results[0].error)
+    return results[0]
 
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:

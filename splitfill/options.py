@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer]
 Prompt: TypeAlias = str | TokenIds
+# A mapping has `messages`, or `prompt` and `completion`. Beside messages it may have `tools`.
+Document: TypeAlias = Prompt | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What the client returns."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -120,6 +121,37 @@ class LabelScores:
         """Normalised over the labels."""
         weights = np.exp(self.logprobs - self.logprobs.max())
         return np.asarray(weights / weights.sum())
+
+
+@dataclass(frozen=True, eq=False)
+class DocumentScores:
+    """A document's totals. With `per_token`, row i of each column is about its token i.
+
+    A token that is not scored has NaN for its floats, and -1 for its top ids.
+    """
+
+    scored_tokens: int = 0
+    total_logprob: float = math.nan
+    # Of the text of the scored tokens, in UTF-8. None without a tokenizer.
+    bytes: int | None = None
+    weight_version: str = ""
+    # Why it could not be scored.
+    error: str | None = None
+    token_ids: NDArray[np.int32] | None = None
+    texts: list[str] | None = None
+    logprobs: NDArray[np.float32] | None = None
+    top_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    top_texts: NDArray[np.object_] | None = None
+
+    @property
+    def perplexity(self) -> float:
+        """NaN when no token was scored."""
+        return float(np.exp(-self.total_logprob / self.scored_tokens)) if self.scored_tokens else math.nan
+
+    @property
+    def bits_per_byte(self) -> float:
+        return -self.total_logprob / math.log(2) / self.bytes if self.bytes else math.nan
 
 
 @dataclass(frozen=True)

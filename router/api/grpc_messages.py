@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from router import work
-from router.requests.limits import MAX_BAD_WORDS, MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, within
+from router.requests.limits import MAX_BAD_WORDS, MAX_NAMED_IDS, MAX_PROMPTS, MAX_STOPS, MAX_TOKENS, within
 from router.requests.model import ServedModel
 from router.requests.query import Element, Item, Lazy, Query, item_of, prompt_of
 from router.text.grammars import MAX_GRAMMAR_CHARS
@@ -22,7 +22,7 @@ _PIECE_BYTES = 1 << 16
 # Parsed, a byte can be an id of eight, in an array that has doubled; a field can be a message.
 _GROWTH, _FIELD_BYTES = 16, 256
 # The bulk of a request. An element of these is parsed when it is read, and not kept.
-_BULK = ("prompts", "items", "named_ids_by_position")
+_BULK = ("prompts", "items", "documents", "named_ids_by_position")
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _LAST_BYTE = re.compile(rb"[\x00-\x7f]")
 _MODES = {code: name for name, code in SCORE_MODES.items()}
@@ -35,6 +35,7 @@ class Received:
     def __init__(self, kind: Any, data: bytes, model: ServedModel) -> None:
         self._model = model
         self._bulk: dict[str, list[memoryview]] = defaultdict(list)
+        longest = MAX_TOKENS if kind is pb.ScoreDocumentsRequest else max(model.max_model_len, MAX_NAMED_IDS)
         # The most elements that a repeated field can have in any request that is not refused.
         self._most = {
             "prompts": ("The number of prompts", MAX_PROMPTS),
@@ -47,7 +48,7 @@ class Received:
             "named_ids": ("The number of named ids at a position", MAX_NAMED_IDS),
             "label_ids": ("The number of label ids", MAX_NAMED_IDS),
             "named_ids_by_position": ("The number of lists of named ids", model.max_model_len),
-            "ids": ("The number of tokens in one list", max(model.max_model_len, MAX_NAMED_IDS)),
+            "ids": ("The number of tokens in one list", longest),
         }
         work.spend(len(data) + _GROWTH * min(len(data), _PIECE_BYTES))
         self.message = self._parse(kind, memoryview(data), work.spend)
@@ -69,6 +70,9 @@ class Received:
 
     def items(self) -> Sequence[Item]:
         return self._elements(self.message, "", "items", pb.Item, item_of)
+
+    def documents(self) -> Sequence[pb.Document]:
+        return self._elements(self.message, "", "documents", pb.Document, lambda document: document)
 
     def _scores(self, name: str) -> ScoreOptions:
         asked = getattr(self.message, name)
@@ -100,7 +104,7 @@ class Received:
             work.check()
             if not (field := message.DESCRIPTOR.fields_by_number.get(number)):
                 continue
-            if payload is not None and field.name in _BULK:
+            if payload is not None and field.message_type and field.name in _BULK:
                 charge(_FIELD_BYTES)
                 self._bulk[path + field.name].append(payload)
                 self._check_count(field.name, self._bulk[path + field.name])

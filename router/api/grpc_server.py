@@ -23,6 +23,7 @@ from router.api.grpc_training import TRAINING, training_handler
 from router.budget import Claim
 from router.fleet import commands
 from router.requests.calls import Call, Calls, Deadline, Part, request_id
+from router.requests.documents import DocumentScoring
 from router.requests.items import item_scores, prepare_items
 from router.requests.limits import MAX_BODY_BYTES
 from router.requests.reading import Span
@@ -37,6 +38,8 @@ from splitfill.v1 import inference_pb2 as pb
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 # A batch can be twice this, and stock clients take 4 MiB.
 _REPLY_BYTES = 1 << 20
+# What a part counts for beside its bytes, so that other work gets a turn after a few hundred.
+_PART_BYTES = 4 << 10
 # gRPC cancels calls at random once this many wait to be accepted; its default is 1,000.
 _PENDING_CALLS = 100_000
 # HTTP/2 lets this much leave before a client reads.
@@ -78,7 +81,7 @@ class _Inference:
     """The handler writes instead of yielding: a generator's `finally` may wait for garbage collection."""
 
     def __init__(self, calls: Calls, settings: Settings) -> None:
-        self._calls = calls
+        self._calls, self._most_jobs = calls, settings.max_requests
         self._stall_s = min(settings.stall_timeout, settings.request_timeout or settings.stall_timeout)
         self._arrivals = Arrivals(calls.budget, settings)
 
@@ -162,6 +165,12 @@ class _Inference:
             reranking = Reranking(asked, [asked.query], asked.documents, calls.model)
             call = await calls.start(reranking.jobs, size + reranking.repeated_bytes, claim, call_id, deadline)
             return call, reranking.replies
+        if kind is pb.ScoreDocumentsRequest:
+            pool_tokens = calls.dispatcher.fleet.longest_prefill()
+            scoring = DocumentScoring(received.message, received.documents(), calls.model, self._most_jobs, pool_tokens)
+            # Never on the event loop: even a short document can have many windows or turns.
+            call = await calls.start(scoring.jobs, size + work.INLINE_BYTES, claim, call_id, deadline, apart=True)
+            return call, partial(_document_replies, scoring)
         query = received.query()
         replies = partial(_replies, with_outputs=kind is pb.GenerateRequest, with_text=query.return_text)
         return await calls.start(calls.jobs([query]), size, claim, call_id, deadline), replies
@@ -179,6 +188,26 @@ async def _replies(call: Call, with_outputs: bool, with_text: bool) -> AsyncIter
         for part in batch:
             _add(reply, part, with_outputs, with_text)
         yield reply
+
+
+async def _document_replies(scoring: DocumentScoring, call: Call) -> AsyncIterator[pb.DocumentsReply]:
+    async for results in scoring.results(call):
+        reply, size = pb.DocumentsReply(), 0
+        for index, content in results:
+            part = reply.parts.add(index=index)
+            if isinstance(content, Span):
+                _fill(part.scores if content.scored else part.tokens, content, with_text=True)
+                part.top_texts.extend(scoring.top_texts(content))
+            elif isinstance(content, str):
+                part.error = content
+            else:
+                part.totals.CopyFrom(content)
+            if (size := size + _PART_BYTES + part.ByteSize()) >= _REPLY_BYTES:
+                yield reply
+                reply, size = pb.DocumentsReply(), 0
+                await asyncio.sleep(0)
+        if reply.parts:
+            yield reply
 
 
 def _add(reply: pb.Reply, part: Part, with_outputs: bool, with_text: bool) -> None:

@@ -146,6 +146,9 @@ class Fleet:
         yielded = min((peer.identity.prefill_tokens for peer in self.peers if peer.role == "prefill"), default=1)
         return bool(job.choices) and job.longest - len(job.tokens) > min(yielded, self._prefill_tokens)
 
+    def longest_prefill(self) -> int | None:
+        return self._largest_pool("prefill")
+
     def longest_generation(self) -> int | None:
         """A choice may have to be prefilled again at any length, so it must fit both kinds of pool."""
         return min(filter(None, map(self._largest_pool, ("prefill", "decode"))), default=None)

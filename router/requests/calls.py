@@ -90,8 +90,13 @@ class Calls:
     def deadline(self) -> "Deadline":
         return Deadline(self.timeout_s)
 
-    async def start(self, jobs: Jobs, input_bytes: int, claim: Claim, call_id: str, deadline: "Deadline") -> "Call":
-        """The caller must close the call, however it ends, and then the claim."""
+    async def start(
+        self, jobs: Jobs, input_bytes: int, claim: Claim, call_id: str, deadline: "Deadline", apart: bool = False
+    ) -> "Call":
+        """The caller must close the call, however it ends, and then the claim.
+
+        With `apart`, a prompt on which the model fails goes to the call's `failures`, and the others go on.
+        """
         self.dispatcher.check_room(1)
         prepared = await work.run(claim, input_bytes, partial(jobs, next(self._names), time.time()))
         for each in prepared:
@@ -104,7 +109,7 @@ class Calls:
         if self.draining:
             raise UnavailableError("The server is stopping. Send the request to another, or try again later.")
         self.dispatcher.check_room(len(prepared))
-        call = Call(self, call_id, prepared, claim)
+        call = Call(self, call_id, prepared, claim, apart)
         await call.submit(deadline)
         return call
 
@@ -137,10 +142,12 @@ class Deadline:
 
 
 class Call:
-    def __init__(self, calls: Calls, call_id: str, prepared: list[Prepared], claim: Claim) -> None:
+    def __init__(self, calls: Calls, call_id: str, prepared: list[Prepared], claim: Claim, apart: bool = False) -> None:
         self.id, self._calls, self._dispatcher = call_id, calls, calls.dispatcher
         self._prepared, self._claim = prepared, claim
         self.jobs = [each.job for each in prepared]
+        self._apart = apart
+        self.failures: dict[int, SplitfillError] = {}
         # Of what has been read so far.
         self.prompt_tokens = self.output_tokens = self.cached_tokens = 0
         self._started_s = time.monotonic()
@@ -200,7 +207,9 @@ class Call:
                 contents = reader.read()
                 if not reader.behind:
                     del self._changed[request]
-                if reader.done:
+                if request.error:
+                    self.failures[index] = request.error
+                if reader.done or request.error:
                     del self._readers[request]
                     self._dispatcher.remove(request)
                 for piece, piece_bytes in _sized(contents, most_bytes):
@@ -280,7 +289,8 @@ class Call:
             logger.info(line, self.id, outcome, duration_s, self.prompt_tokens, self.cached_tokens, self.output_tokens)
 
     def _on_change(self, request: Request) -> None:
-        self._error = self._error or request.error
+        if not (self._apart and type(request.error) is SplitfillError):
+            self._error = self._error or request.error
         if request in self._readers and request.output_tokens > self._covered[request]:
             self._cover(request)
         if request.mask_ids and request in self._readers:

@@ -8,6 +8,8 @@ MAX_BODY_BYTES = 64 << 20
 MAX_PROMPTS = 4096
 # Over all of a request's prompts.
 MAX_TOKENS = 1 << 24
+# Over all the windows of a request's documents, which may overlap.
+MAX_WINDOW_TOKENS = 1 << 26
 MAX_CHOICES = 128
 # Prompts × n.
 MAX_SEQUENCES = 1 << 16

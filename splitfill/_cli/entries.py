@@ -1,34 +1,29 @@
-"""Reads the input of `splitfill score`, one entry at a time, however the file was saved."""
+"""Reads plain text and JSON Lines, one entry at a time, however the file was saved."""
 
 import codecs
 import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any, BinaryIO
+
+import pyarrow as pa
 
 from splitfill.errors import InvalidRequestError
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_ARCHIVES = {
-    b"\x1f\x8b": "gzip",
-    b"PK\x03\x04": "zip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\xfd7zXZ": "xz",
-    b"PAR1\x15": "Parquet",
-}
 # Byte-order marks also stand inside files that were joined, and DOS ends a file with Ctrl-Z.
-_MARKS = "\ufeff\x1a"
+MARKS = "\ufeff\x1a"
 # As the server's limit on a request, at four bytes a character.
-_LONGEST_ENTRY = 1 << 24
+LONGEST_ENTRY = 1 << 24
+# How a file begins. pzstd begins with a frame that is skipped.
+_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"PAR1\x15": "Parquet", b"PK\x03\x04": "zip"}
+_MAGIC |= {b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"\xff\xff\xff\xff": "Arrow", b"\x50\x2a\x4d\x18": "zstd"}
 
 # Like surrogateescape, which cannot escape the low bytes of broken UTF-16.
 codecs.register_error("splitfill", lambda error: ("\udcff", error.end))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     line: int
     # A JSON object as the user wrote it, so that their fields come out to the letter; or, if it is not one, the line.
@@ -37,31 +32,48 @@ class Entry:
     is_object: bool = True
     # Why it cannot be scored.
     problem: str | None = None
+    file: str = ""
+    unit: str = "Line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}: {self.unit} {self.line}".removeprefix(": ")
 
 
 def text_entry(text: str, line: int = 1) -> Entry:
-    return _unreadable(text, line) or Entry(line, json.dumps({"text": text}, ensure_ascii=False), {"text": text})
+    return unreadable(text, line) or Entry(line, json.dumps({"text": text}, ensure_ascii=False), {"text": text})
 
 
-def read_entries(file: BinaryIO, name: str, form: str, encoding: str | None) -> Iterator[Entry]:
+def unpacked(file: BinaryIO, name: str) -> io.BufferedReader:
+    buffered: io.BufferedReader = io.BufferedReader(file)  # type: ignore[arg-type]
+    head = buffered.peek(8)
+    kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+    if kind in ("gzip", "zstd"):
+        return io.BufferedReader(pa.CompressedInputStream(buffered, kind))
+    if kind == "Parquet":
+        raise InvalidRequestError(f"{name} is Parquet, but is cut short or comes through a pipe. Give the whole file.")
+    if kind:
+        raise InvalidRequestError(f"{name} is in {kind} format. Save or unpack it as JSON Lines, Parquet, CSV or text.")
+    return buffered
+
+
+def decoded(file: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     try:
-        yield from _entries(file, name, form, encoding)
-    except UnicodeError as error:  # some decoders refuse the whole, as UTF-16's does without a byte-order mark
-        raise InvalidRequestError(f"{name} cannot be read as {encoding} ({error}). Drop --encoding.") from None
+        # It goes by the byte-order mark, or else by the zero bytes of UTF-16 and UTF-32.
+        return io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(8)[:8]), "splitfill")
+    except LookupError:
+        raise InvalidRequestError(f"--encoding is {encoding!r}, which is unknown. Try utf-8 or cp1252.") from None
 
 
-def _entries(file: BinaryIO, name: str, form: str, encoding: str | None) -> Iterator[Entry]:
-    suffix = PurePath(name).suffix.lower()
-    if form == "auto" and suffix in _TABLE_SUFFIXES:
-        raise InvalidRequestError(f"{name} is a table. Convert it to JSON Lines, or give --format lines.")
-    if form == "auto" and suffix in _JSON_SUFFIXES:
-        form = "jsonl"
-    text, first = _decoded(file, name, encoding), True
-    if form == "whole":
-        yield text_entry(text.read(_LONGEST_ENTRY + 1).strip(_MARKS))
-        return
-    for number, raw in enumerate(_lines(text), 1):
-        if not (line := raw.removesuffix("\n").strip(_MARKS)).strip():
+def whole_entry(text: io.TextIOWrapper) -> Entry:
+    return text_entry(text.read(LONGEST_ENTRY + 1).strip(MARKS))
+
+
+def line_entries(text: io.TextIOWrapper, name: str, form: str) -> Iterator[Entry]:
+    """With the form `auto`, the first line decides between `jsonl` and `lines`."""
+    first = True
+    for number, raw in enumerate(lines(text), 1):
+        if not (line := raw.removesuffix("\n").strip(MARKS)).strip():
             continue
         if first and form != "lines":
             squeezed = "".join(line[:100].split())
@@ -75,30 +87,17 @@ def _entries(file: BinaryIO, name: str, form: str, encoding: str | None) -> Iter
         yield _json_entry(line, number) if form == "jsonl" else text_entry(line, number)
 
 
-def _decoded(file: BinaryIO, name: str, encoding: str | None) -> io.TextIOWrapper:
-    buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    head = buffered.peek(8)[:8]
-    for magic, kind in _ARCHIVES.items():
-        if head.startswith(magic):
-            raise InvalidRequestError(f"{name} is a {kind} file. Unpack it to text or JSON Lines; a pipe will do.")
-    try:
-        # It goes by the byte-order mark, or else by the zero bytes of UTF-16 and UTF-32.
-        return io.TextIOWrapper(buffered, encoding or json.detect_encoding(head), "splitfill")
-    except LookupError:
-        raise InvalidRequestError(f"--encoding is {encoding!r}, which is unknown. Try utf-8 or cp1252.") from None
-
-
-def _lines(text: io.TextIOWrapper) -> Iterator[str]:
+def lines(text: io.TextIOWrapper) -> Iterator[str]:
     """Of a line that is too long, only enough to tell."""
-    while line := text.readline(_LONGEST_ENTRY + 2):
+    while line := text.readline(LONGEST_ENTRY + 2):
         rest = line
-        while len(line) > _LONGEST_ENTRY and rest and not rest.endswith("\n"):
-            rest = text.readline(_LONGEST_ENTRY)
+        while len(line) > LONGEST_ENTRY and rest and not rest.endswith("\n"):
+            rest = text.readline(LONGEST_ENTRY)
         yield line
 
 
 def _json_entry(line: str, number: int) -> Entry:
-    if bad := _unreadable(line, number):
+    if bad := unreadable(line, number):
         return bad
     try:
         fields = json.loads(line)
@@ -111,9 +110,9 @@ def _json_entry(line: str, number: int) -> Entry:
     return Entry(number, line, is_object=False, problem=problem)
 
 
-def _unreadable(text: str, line: int) -> Entry | None:
-    if len(text) > _LONGEST_ENTRY:
-        return Entry(line, text[:1000], is_object=False, problem=f"It has over {_LONGEST_ENTRY} characters. Split it.")
+def unreadable(text: str, line: int) -> Entry | None:
+    if len(text) > LONGEST_ENTRY:
+        return Entry(line, text[:1000], is_object=False, problem=f"It has over {LONGEST_ENTRY} characters. Split it.")
     try:
         text.encode()
     except UnicodeEncodeError as error:

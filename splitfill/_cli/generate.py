@@ -2,7 +2,7 @@
 
 import sys
 
-from splitfill._cli.entries import read_entries
+from splitfill._cli.entries import decoded, unpacked, whole_entry
 from splitfill._cli.terminal import escaped, stdout
 from splitfill.client import Client
 from splitfill.errors import InvalidRequestError
@@ -14,7 +14,7 @@ def read_prompt(given: str | None) -> str:
         return given
     if given is None and sys.stdin.isatty():
         raise InvalidRequestError("There is no prompt. Give a PROMPT, or pipe one in.")
-    (entry,) = read_entries(sys.stdin.buffer, "The input", "whole", None)
+    entry = whole_entry(decoded(unpacked(sys.stdin.buffer, "The input"), None))
     if entry.problem:
         raise InvalidRequestError(f"The input cannot be used. {entry.problem}")
     return str(entry.fields["text"])

@@ -1,7 +1,7 @@
 """Shows text and scores. Whatever comes from a file, a model or a server is text, never markup or control codes."""
 
-import math
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -10,8 +10,9 @@ from rich.text import Text
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
-# A token gets the first style whose surprise, in nats, it stays under.
-_STYLES = [(1, "green"), (3, "yellow"), (7, "dark_orange"), (math.inf, "bold white on red")]
+# A token's colour changes at each of these surprises, in nats.
+SURPRISE_STEPS = (1, 3, 7)
+_STYLES = ("green", "yellow", "dark_orange", "bold white on red")
 # All control characters but the line feed, those that reorder text, and bytes that were not text.
 _UNSAFE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,8 +25,16 @@ def warn(message: str) -> None:
     stderr.print(escaped(message), style="red")
 
 
+def note(message: str) -> None:
+    stderr.print(escaped(message))
+
+
+def surprise_level(logprob: float) -> int:
+    return bisect_right(SURPRISE_STEPS, -logprob)
+
+
 def style(logprob: float | None) -> str:
-    return "dim" if logprob is None else next((name for limit, name in _STYLES if -logprob < limit), _STYLES[-1][1])
+    return "dim" if logprob is None else _STYLES[surprise_level(logprob)]
 
 
 def coloured(tokens: Sequence[str], logprobs: Sequence[float | None]) -> Text:
@@ -40,5 +49,5 @@ def coloured(tokens: Sequence[str], logprobs: Sequence[float | None]) -> Text:
 
 
 def legend() -> Text:
-    steps = [(f"<{limit} " if limit < math.inf else "more", name) for limit, name in _STYLES]
+    steps = zip([*(f"<{limit} " for limit in SURPRISE_STEPS), "more"], _STYLES, strict=True)
     return Text.assemble(("surprise in nats: ", "dim"), *steps)

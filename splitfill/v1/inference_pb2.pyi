@@ -753,6 +753,240 @@ class ItemScores(_message.Message):
 Global___ItemScores: _TypeAlias = ItemScores  # noqa: Y015
 
 @_typing.final
+class Content(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    messages: _builtins.str
+    """A JSON list, as in OpenAI's chat API. The assistant's turns are scored, each through its end-of-turn token."""
+    @_builtins.property
+    def tokens(self) -> Global___TokenIds: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        tokens: Global___TokenIds | None = ...,
+        messages: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "messages", b"messages", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "messages", b"messages", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "tokens", "messages"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Content: _TypeAlias = Content  # noqa: Y015
+
+@_typing.final
+class Document(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    tools: _builtins.str
+    """A JSON list, for the chat template."""
+    @_builtins.property
+    def content(self) -> Global___Content: ...
+    @_builtins.property
+    def prompt(self) -> Global___Content:
+        """Stands before the content, is of its kind, and is not scored. Texts are tokenized as one, and a token that
+        reaches into the content is scored.
+        """
+
+    def __init__(
+        self,
+        *,
+        content: Global___Content | None = ...,
+        prompt: Global___Content | None = ...,
+        tools: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Document: _TypeAlias = Document  # noqa: Y015
+
+@_typing.final
+class ScoreDocumentsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    BOS_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PER_TOKEN_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_TEXTS_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    window: _builtins.int
+    """The tokens that the model reads at once. Default: max_model_len."""
+    stride: _builtins.int
+    """The tokens that each window after the first scores. Default: `window`, which gives lm-eval's rolling windows."""
+    bos: _builtins.bool
+    """Puts BOS, or failing that EOS, before a document that has none, so that its first token is scored too."""
+    add_special_tokens: _builtins.bool
+    """As in Prompt. A chat template writes its own."""
+    per_token: _builtins.bool
+    """Sends each token and its raw scores, beside the totals."""
+    top_k: _builtins.int
+    """These two need per_token."""
+    top_texts: _builtins.bool
+    head: _builtins.int
+    """For previews: only this many tokens of each document count, with the scores that they have in the whole."""
+    cache_salt: _builtins.str
+    model: _builtins.str
+    """As in ScoreRequest."""
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Document]: ...
+    def __init__(
+        self,
+        *,
+        documents: _abc.Iterable[Global___Document] | None = ...,
+        window: _builtins.int | None = ...,
+        stride: _builtins.int | None = ...,
+        bos: _builtins.bool = ...,
+        add_special_tokens: _builtins.bool | None = ...,
+        per_token: _builtins.bool = ...,
+        top_k: _builtins.int = ...,
+        top_texts: _builtins.bool = ...,
+        head: _builtins.int | None = ...,
+        cache_salt: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_head", b"_head", "_stride", b"_stride", "_window", b"_window", "add_special_tokens", b"add_special_tokens", "head", b"head", "stride", b"stride", "window", b"window"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_head", b"_head", "_stride", b"_stride", "_window", b"_window", "add_special_tokens", b"add_special_tokens", "bos", b"bos", "cache_salt", b"cache_salt", "documents", b"documents", "head", b"head", "model", b"model", "per_token", b"per_token", "stride", b"stride", "top_k", b"top_k", "top_texts", b"top_texts", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__head: _TypeAlias = _typing.Literal["head"]  # noqa: Y015
+    _WhichOneofArgType__head: _TypeAlias = _typing.Literal["_head", b"_head"]  # noqa: Y015
+    _WhichOneofReturnType__stride: _TypeAlias = _typing.Literal["stride"]  # noqa: Y015
+    _WhichOneofArgType__stride: _TypeAlias = _typing.Literal["_stride", b"_stride"]  # noqa: Y015
+    _WhichOneofReturnType__window: _TypeAlias = _typing.Literal["window"]  # noqa: Y015
+    _WhichOneofArgType__window: _TypeAlias = _typing.Literal["_window", b"_window"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__head) -> _WhichOneofReturnType__head | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stride) -> _WhichOneofReturnType__stride | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__window) -> _WhichOneofReturnType__window | None: ...
+
+Global___ScoreDocumentsRequest: _TypeAlias = ScoreDocumentsRequest  # noqa: Y015
+
+@_typing.final
+class DocumentTotals(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCORED_TOKENS_FIELD_NUMBER: _builtins.int
+    TOTAL_LOGPROB_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    scored_tokens: _builtins.int
+    total_logprob: _builtins.float
+    bytes: _builtins.int
+    """Of the text of the scored tokens, in UTF-8. Unset without a tokenizer."""
+    weight_version: _builtins.str
+    """Of its last window."""
+    def __init__(
+        self,
+        *,
+        scored_tokens: _builtins.int = ...,
+        total_logprob: _builtins.float = ...,
+        bytes: _builtins.int | None = ...,
+        weight_version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes", b"_bytes", "bytes", b"bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes", b"_bytes", "bytes", b"bytes", "scored_tokens", b"scored_tokens", "total_logprob", b"total_logprob", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bytes: _TypeAlias = _typing.Literal["bytes"]  # noqa: Y015
+    _WhichOneofArgType__bytes: _TypeAlias = _typing.Literal["_bytes", b"_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes) -> _WhichOneofReturnType__bytes | None: ...
+
+Global___DocumentTotals: _TypeAlias = DocumentTotals  # noqa: Y015
+
+@_typing.final
+class DocumentPart(_message.Message):
+    """A document ends with its totals or its error. With per_token, all its tokens come first, in order, and then its
+    scores, in any order. Parts of different documents interleave.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    TOP_TEXTS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    error: _builtins.str
+    @_builtins.property
+    def tokens(self) -> Global___Span: ...
+    @_builtins.property
+    def scores(self) -> Global___Span: ...
+    @_builtins.property
+    def totals(self) -> Global___DocumentTotals: ...
+    @_builtins.property
+    def top_texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A name for each of the top_ids in `scores`."""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        tokens: Global___Span | None = ...,
+        scores: Global___Span | None = ...,
+        totals: Global___DocumentTotals | None = ...,
+        error: _builtins.str = ...,
+        top_texts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "error", b"error", "scores", b"scores", "tokens", b"tokens", "totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "error", b"error", "index", b"index", "scores", b"scores", "tokens", b"tokens", "top_texts", b"top_texts", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["tokens", "scores", "totals", "error"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___DocumentPart: _TypeAlias = DocumentPart  # noqa: Y015
+
+@_typing.final
+class DocumentsReply(_message.Message):
+    """Always under gRPC's default limit of 4 MiB."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___DocumentPart]: ...
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[Global___DocumentPart] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DocumentsReply: _TypeAlias = DocumentsReply  # noqa: Y015
+
+@_typing.final
 class RerankRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -50,6 +50,11 @@ class InferenceStub:
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
                 response_deserializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
                 _registered_method=True)
+        self.ScoreDocuments = channel.unary_stream(
+                '/splitfill.v1.Inference/ScoreDocuments',
+                request_serializer=splitfill_dot_v1_dot_inference__pb2.ScoreDocumentsRequest.SerializeToString,
+                response_deserializer=splitfill_dot_v1_dot_inference__pb2.DocumentsReply.FromString,
+                _registered_method=True)
         self.Rerank = channel.unary_unary(
                 '/splitfill.v1.Inference/Rerank',
                 request_serializer=splitfill_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
@@ -85,6 +90,13 @@ class InferenceServicer:
 
     def ScoreItems(self, request, context):
         """Many items after one context. The context is computed once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreDocuments(self, request, context):
+        """Texts of any length, and conversations. A bad document gets an error of its own, and the others go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,6 +139,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ScoreItems,
                     request_deserializer=splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.FromString,
                     response_serializer=splitfill_dot_v1_dot_inference__pb2.ItemScores.SerializeToString,
+            ),
+            'ScoreDocuments': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreDocuments,
+                    request_deserializer=splitfill_dot_v1_dot_inference__pb2.ScoreDocumentsRequest.FromString,
+                    response_serializer=splitfill_dot_v1_dot_inference__pb2.DocumentsReply.SerializeToString,
             ),
             'Rerank': grpc.unary_unary_rpc_method_handler(
                     servicer.Rerank,
@@ -226,6 +243,33 @@ class Inference:
             '/splitfill.v1.Inference/ScoreItems',
             splitfill_dot_v1_dot_inference__pb2.ScoreItemsRequest.SerializeToString,
             splitfill_dot_v1_dot_inference__pb2.ItemScores.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreDocuments(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitfill.v1.Inference/ScoreDocuments',
+            splitfill_dot_v1_dot_inference__pb2.ScoreDocumentsRequest.SerializeToString,
+            splitfill_dot_v1_dot_inference__pb2.DocumentsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class InferenceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]
     ScoreItems: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]
     """Many items after one context. The context is computed once."""
+    ScoreDocuments: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreDocumentsRequest, _inference_pb2.DocumentsReply]
+    """Texts of any length, and conversations. A bad document gets an error of its own, and the others go on."""
     Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]
     """Orders documents by their relevance to a query."""
     FlushCache: _grpc.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]
@@ -56,6 +58,8 @@ class InferenceAsyncStub(InferenceStub):
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Reply]  # type: ignore[assignment]
     ScoreItems: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreItemsRequest, _inference_pb2.ItemScores]  # type: ignore[assignment]
     """Many items after one context. The context is computed once."""
+    ScoreDocuments: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreDocumentsRequest, _inference_pb2.DocumentsReply]  # type: ignore[assignment]
+    """Texts of any length, and conversations. A bad document gets an error of its own, and the others go on."""
     Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]  # type: ignore[assignment]
     """Orders documents by their relevance to a query."""
     FlushCache: _aio.UnaryUnaryMultiCallable[_inference_pb2.FlushCacheRequest, _inference_pb2.FlushCacheReply]  # type: ignore[assignment]
@@ -86,6 +90,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ItemScores], _abc.AsyncIterator[_inference_pb2.ItemScores]]:
         """Many items after one context. The context is computed once."""
+
+    @_abc_1.abstractmethod
+    def ScoreDocuments(
+        self,
+        request: _inference_pb2.ScoreDocumentsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.DocumentsReply], _abc.AsyncIterator[_inference_pb2.DocumentsReply]]:
+        """Texts of any length, and conversations. A bad document gets an error of its own, and the others go on."""
 
     @_abc_1.abstractmethod
     def Rerank(
