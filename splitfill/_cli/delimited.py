@@ -109,7 +109,7 @@ def _parsed(records: list[Entry], names: list[str], delimiter: str) -> Iterator[
         table = arrow_csv.read_csv(
             pa.BufferReader(data),
             arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=keys),
-            arrow_csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=misshapen),
+            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=misshapen),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
         )
         rows = zip(*(column.to_pylist() for column in table.columns), strict=True)

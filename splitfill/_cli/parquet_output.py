@@ -65,11 +65,11 @@ def write(path: Path, journal: BinaryIO, task: Task, layout: Layout, schema: pa.
         pieces = (([_cells(lines, each, as_text) for each in schema], lines) for lines in _batches(journal))
     else:
         pieces = _beside_input(journal, task, schema)
-    schema = schema.append(pa.field(layout.field, kind))
-    with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+    whole = schema.append(pa.field(layout.field, kind))
+    with parquet.ParquetWriter(path, whole, compression="zstd") as writer:
         group, size = [], 0
         for columns, lines in pieces:
-            group.append(pa.table([*columns, column(lines)], schema=schema))
+            group.append(pa.table([*columns, column(lines)], schema=whole))
             if (size := size + group[-1].nbytes) >= _GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
                 group, size = [], 0

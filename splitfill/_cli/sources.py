@@ -60,7 +60,7 @@ class Source:
                     yield entry
         except InvalidRequestError as error:
             raise UnreadableError(str(error)) from None
-        except (OSError, pa.ArrowException, UnicodeError) as error:
+        except (OSError, pa.ArrowException, ValueError, OverflowError, orjson.JSONEncodeError) as error:
             # Some decoders refuse the whole, as UTF-16's does without a byte-order mark.
             if isinstance(error, UnicodeError) and (encoding := self._reading.encoding):
                 raise UnreadableError(f"{self.name} cannot be read as {encoding} ({error}). Drop --encoding.") from None
@@ -75,7 +75,8 @@ class Source:
         for batch in parquet_batches(self.path):
             self.read_bytes = self.size * number // count
             for row in rows_of(batch):
-                yield Entry(number := number + 1, orjson.dumps(row, _as_text).decode(), scored_row(row), unit="Row")
+                source = orjson.dumps(row, _as_text, orjson.OPT_NON_STR_KEYS).decode()
+                yield Entry(number := number + 1, source, scored_row(row), unit="Row")
 
     def _of_stream(self, stack: ExitStack) -> Iterator[Entry]:
         form, encoding, scored_fields = self._reading

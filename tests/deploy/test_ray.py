@@ -10,15 +10,18 @@ import sys
 import time
 
 import psutil
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from splitfill import InvalidRequestError, Sampling, ScoreOptions
 from splitfill._launch.ray.connection import offline_variables
 from tests.deploy import manifests
 from tests.deploy.commands import COMMAND, ROOT, alive
 from tests.support import oracle
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import EOS, write_checkpoint
 from tests.support.clusters import Handle, Services, wait_until
+from tests.support.replies import assert_alike, true_scores
 from tests.support.streams import SeededRequest, assert_same, joined
 
 pytestmark = pytest.mark.ray
@@ -218,3 +221,16 @@ def test_addresses_that_are_no_ray_cluster(tiny):
             [sys.executable, "-c", "import sys, splitfill.cli; print(*sys.modules)"], cwd=ROOT, text=True
         ).split()
     )
+
+
+def test_the_ray_data_example_goes_from_parquet_to_parquet(two_nodes, cluster, tmp_path):
+    rows = [{"id": at, "ids": oracle.random_prompt(5 + at, at)} for at in range(40)]
+    (tmp_path / "in").mkdir()
+    for part in range(2):
+        parquet.write_table(pa.Table.from_pylist(rows[part::2]), tmp_path / f"in/{part}.parquet")
+    example = [sys.executable, ROOT / "examples/ray_data.py", tmp_path / "in", tmp_path / "out", cluster.grpc_address]
+    subprocess.run(example, env=os.environ | {"RAY_ADDRESS": two_nodes.address}, cwd=ROOT, check=True, timeout=250)
+    scored = parquet.read_table(tmp_path / "out").sort_by("id")
+    assert scored.drop_columns("splitfill").to_pylist() == rows
+    expected = [sum(true_scores(cluster.model, [EOS, *row["ids"]])[1:]) for row in rows]
+    assert_alike([result["total_logprob"] for result in scored["splitfill"].to_pylist()], expected)

@@ -6,9 +6,8 @@ import math
 
 import pytest
 
-from splitfill import UnavailableError
-from splitfill._cli import scoring
-from splitfill._cli.entries import text_entry
+from splitfill import OverloadedError, UnavailableError, _pipeline
+from splitfill._rows import Options
 from tests.support.checkpoints import MAX_LEN, byte_level_tokenizer
 from tests.support.oracle import random_prompt
 from tests.support.replies import assert_alike, true_logprobs, true_scores
@@ -85,7 +84,10 @@ def test_bad_lines_are_reported_and_the_rest_go_on(score):
         b'{"ids": [99999]}': "outside the vocabulary",
         b'{"continuations": ["a"]}': "context must be",
         b'{"text": "a", "splitfill": 1}': "--output-field",
-        json.dumps({"ids": [1] * (MAX_LEN + 1)}).encode(): "--max-model-len",
+        b'{"text": null}': "text is null",
+        b'{"completion": "a"}': "--prompt-field",
+        b'{"messages": "a"}': "list of objects",
+        json.dumps({"context": [1] * MAX_LEN, "continuations": ["a"]}).encode(): "--max-model-len",
     }
     result = score(input=b"\n".join([b'{"text": "first"}', b"", *bad, b'{"text": "last"}']), status=1)
     first, *errors, last = (line["splitfill"] for line in result.lines)
@@ -106,8 +108,11 @@ def test_other_fields_and_encodings_by_name(score):
     ("name", "content", "cause"),
     [
         ("a.json", b'[\n {"text": "a"}\n]', "one JSON document"),
-        ("a.csv", b"text\na", "is a table"),
-        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
+        ("a.csv", b"id,body\n1,a", "no column text"),
+        ("a.csv", b"text,text\n1,a", "two columns"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0)[:-9], "cannot be read"),
+        ("a.parquet", b"PAR1\x15 and no more", "cut short"),
+        ("a.xlsx", b"PK\x03\x04", "zip"),
         ("a.txt", b"\n", "is empty"),
         ("a.txt", None, "No such file"),
     ],
@@ -143,18 +148,31 @@ def rounded(line):
 
 
 def test_a_lost_server_stops_the_run_and_a_rerun_finishes_it(score, corpus, tmp_path, monkeypatch):
-    real, output = scoring._score, tmp_path / "out.jsonl"
+    real, output = _pipeline.results_of, tmp_path / "out.jsonl"
 
-    def failing(client, fields, options):
-        if fields["id"] == 2:
+    def failing(client, rows, options):
+        if any(row["id"] == 2 for row in rows):
             raise UnavailableError("The server is gone.")
-        return real(client, fields, options)
+        return real(client, rows, options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "_score", failing)
-        assert "The server is gone" in score("-i", corpus, "-o", output, status=1).stderr
-    assert len(output.read_bytes().splitlines()) == 2
-    assert "Scored 10 of 11" in score("-i", corpus, "-o", output, status=1).stderr
+        patch.setattr(_pipeline, "results_of", failing)
+        assert "The server is gone" in score("-i", corpus, "-o", output, "--concurrency", 2, status=1).stderr
+    assert not output.exists()
+    rerun = score("-i", corpus, "-o", output, status=1).stderr
+    assert "after the 2 entries" in rerun and "Scored 10 of 11" in rerun
+
+
+def test_a_full_server_is_tried_again(score, corpus, monkeypatch):
+    expected, real, calls = score("-i", corpus, status=1).lines, _pipeline.results_of, itertools.count()
+
+    def full(*arguments):
+        if next(calls) < 3:
+            raise OverloadedError("The queue is full.")
+        return real(*arguments)
+
+    monkeypatch.setattr(_pipeline, "results_of", full)
+    assert score("-i", corpus, status=1).lines == expected
 
 
 def test_an_output_that_is_not_this_runs_is_left_alone(score, corpus, tmp_path):
@@ -168,6 +186,8 @@ def test_an_output_that_is_not_this_runs_is_left_alone(score, corpus, tmp_path):
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "Another run" in score("-i", corpus, "-o", output, status=1).stderr
     assert (output.read_bytes(), corpus.read_bytes()) == before
+    score("a b", "-o", tmp_path / "tokens.jsonl", "--per-token")
+    assert "Line 1 of" in score("a b", "-o", tmp_path / "tokens.jsonl", status=1).stderr
     output.write_text("my notes, without a line end")
     score("-i", corpus, "-o", output, status=1)
     assert output.read_text() == "my notes, without a line end"
@@ -175,10 +195,53 @@ def test_an_output_that_is_not_this_runs_is_left_alone(score, corpus, tmp_path):
 
 def test_only_a_window_of_the_input_is_held(cluster):
     numbers = itertools.count()
-    results = scoring.scored(cluster.client, (text_entry("a b", line) for line in numbers), scoring.Options(), 4)
-    assert [entry.line for entry, _ in itertools.islice(results, 20)] == list(range(20))
+    results = _pipeline.scored(cluster.client, (_pipeline.Work(at, {"text": "a b"}, 3) for at in numbers), Options(), 4)
+    assert [key for key, _ in itertools.islice(results, 20)] == list(range(20))
     results.close()
-    assert next(numbers) <= 20 + 2 * 4
+    assert next(numbers) <= 20 + 4 * 4
+
+
+def test_a_context_that_ends_in_a_space_gets_one_warning(score):
+    line = json.dumps({"context": "the lazy ", "continuations": ["dog"]})
+    assert score(input=f"{line}\n{line}").stderr.count("ends in a space") == 1
+    assert "ends in a space" not in score(input=line.replace("lazy ", "lazy")).stderr
+
+
+def test_windows_chats_and_completions_have_the_clients_scores(score, cluster):
+    chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the world"}]
+    documents = [TEXTS[1] * 3, {"messages": chat}, {"prompt": "the lazy", "completion": " dog"}]
+    rows = [{"text": documents[0], "messages": chat}, documents[1] | {"prompt": "hello"}, documents[2]]
+    run = score("--window", 8, "--stride", 3, "--bos", "--per-token", input="\n".join(map(json.dumps, rows)))
+    expected = cluster.client.score_documents(documents, window=8, stride=3, bos=True, per_token=True)
+    for line, scores in zip(run.lines, expected, strict=True):
+        assert line["splitfill"]["logprobs"] == [
+            None if math.isnan(each) else each for each in scores.logprobs.tolist()
+        ]
+        assert_alike(
+            [line["splitfill"][name] for name in ("bytes", "bits_per_byte")], [scores.bytes, scores.bits_per_byte]
+        )
+    total, size = sum(each.total_logprob for each in expected), sum(each.bytes for each in expected)
+    assert f"{-total / size / math.log(2):.4f} bits per byte over {size} bytes" in run.stderr
+    (named,) = score("--prompt-field", "q", "--input-field", "a", input='{"q": "the lazy", "a": " dog"}').lines
+    assert named["splitfill"]["bytes"] == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--window", MAX_LEN + 1], "window is"),
+        (["--window", 4, "--stride", 5], "stride is"),
+        (["--shard", "2/2"], "from 0 to"),
+        (["-o", "out.csv"], "End its name"),
+        (["-o", "folder/"], "needs files"),
+        (["-o", "missing/out.jsonl"], "No such file"),
+        (["-o", "same", "--html", "same"], "--html is"),
+    ],
+)
+def test_bad_flags_are_refused_and_write_nothing(score, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in score("a b", *arguments, status=1).stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_encoding_that_the_input_does_not_have(score):
