@@ -14,7 +14,9 @@ Key = TypeVar("Key")
 
 # The rows in flight are spread over at least this many calls, so that the end of one leaves the server enough to do.
 _LEAST_CALLS, _MOST_CALLS = 8, 64
-_CALL_ROWS, _CALL_CHARS = 256, 1 << 17
+_CALL_ROWS, _CALL_CHARS = 256, 1 << 15
+# Past the first few, a long row counts as one for each of this many characters. A deep queue only delays results.
+_FIRST_ROWS, _ROW_CHARS = 64, 512
 # Results wait for those before them. This many times the rows in flight may, within the next limit.
 _SLACK = 4
 _HELD_BYTES = 256 << 20
@@ -34,6 +36,7 @@ class Work(NamedTuple, Generic[Key]):
 class _Call(NamedTuple, Generic[Key]):
     keys: list[Key]
     results: Future[list[Result]]
+    row_chars: int
     held_bytes: int
 
 
@@ -48,11 +51,14 @@ def scored(client: Client, work: Iterable[Work[Key]], options: Options, width: i
     def send() -> None:
         nonlocal batch, chars
         results = threads.submit(_results, client, [each.row for each in batch], options)
-        calls.append(_Call([each.key for each in batch], results, chars * char_bytes))
+        row_chars = sum(each.chars for each in batch if each.row is not None)
+        calls.append(_Call([each.key for each in batch], results, row_chars, chars * char_bytes))
         batch, chars = [], 0
 
     def is_full(running: list[_Call[Key]]) -> bool:
-        if len(running) >= _MOST_CALLS or sum(len(call.keys) for call in running) >= width:
+        if (rows := sum(len(call.keys) for call in running)) >= _FIRST_ROWS:
+            rows = max(rows, sum(call.row_chars for call in running) // _ROW_CHARS)
+        if len(running) >= _MOST_CALLS or rows >= width:
             return True
         held_rows, held_bytes = sum(len(call.keys) for call in calls), sum(call.held_bytes for call in calls)
         return held_rows >= _SLACK * width or (held_bytes >= _HELD_BYTES and len(calls) > 1)

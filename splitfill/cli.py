@@ -254,7 +254,7 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Write JSON Lines even to a terminal.")] = False,
     html: Annotated[Path | None, Option(help="Write a page of the first entries, coloured by surprise.")] = None,
     shard: Annotated[str, Option(metavar="I/N", help="Do one of N parts, counted from 0.")] = "0/1",
-    concurrency: Annotated[int, Option(min=1, max=16384, help="Entries in flight.")] = 1024,
+    concurrency: Annotated[int, Option(min=1, max=16384, help="The most entries in flight.")] = 1024,
     url: _Url = None,
     model: _Model = None,
     api_key: _ApiKey = None,

@@ -38,8 +38,8 @@ from splitfill.v1 import inference_pb2 as pb
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 # A batch can be twice this, and stock clients take 4 MiB.
 _REPLY_BYTES = 1 << 20
-# What a part counts for beside its bytes, so that other work gets a turn after a few hundred.
-_PART_BYTES = 4 << 10
+# Other work gets a turn after each reply, so a part counts this much more, and its bytes several times.
+_PART_BYTES, _PART_WEIGHT = 4 << 10, 4
 # gRPC cancels calls at random once this many wait to be accepted; its default is 1,000.
 _PENDING_CALLS = 100_000
 # HTTP/2 lets this much leave before a client reads.
@@ -202,7 +202,7 @@ async def _document_replies(scoring: DocumentScoring, call: Call) -> AsyncIterat
                 part.error = content
             else:
                 part.totals.CopyFrom(content)
-            if (size := size + _PART_BYTES + part.ByteSize()) >= _REPLY_BYTES:
+            if (size := size + _PART_BYTES + _PART_WEIGHT * part.ByteSize()) >= _REPLY_BYTES:
                 yield reply
                 reply, size = pb.DocumentsReply(), 0
                 await asyncio.sleep(0)

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
@@ -27,13 +28,19 @@ _HEADER_LINES = 20
 _CHUNK_ROWS, _CHUNK_CHARS = 256, 1 << 20
 
 
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    # Whether it has a space after each delimiter, as people type it.
+    spaced: bool
+
+
 def table_entries(text: io.TextIOWrapper, name: str, form: str, scored_fields: Sequence[str]) -> Iterator[Entry]:
     text.reconfigure(newline="")  # a line end inside a cell is part of it
     numbered = enumerate(lines(text), 1)
     if not (header := _header(numbered, name, form, scored_fields)):
         return
-    names, delimiter = header
-    records = _records(numbered, delimiter)
+    records = _records(numbered, header.delimiter)
     while True:
         chunk, chars = [], 0
         for record in islice(records, _CHUNK_ROWS):
@@ -42,26 +49,25 @@ def table_entries(text: io.TextIOWrapper, name: str, form: str, scored_fields: S
                 break
         if not chunk:
             return
-        yield from _parsed(chunk, names, delimiter)
+        yield from _parsed(chunk, header)
 
 
-def _header(
-    numbered: Iterator[tuple[int, str]], name: str, form: str, scored_fields: Sequence[str]
-) -> tuple[list[str], str] | None:
+def _header(numbered: Iterator[tuple[int, str]], name: str, form: str, scored_fields: Sequence[str]) -> _Header | None:
     """The first line that names a column to score, and the delimiter by which it does."""
     first = ""
     for number, line in islice(numbered, _HEADER_LINES):
         line = line.strip(MARKS + "\r\n")[: csv.field_size_limit()]
         first = first or line.strip(_DELIMITERS + " ")
-        for delimiter in "\t" if form == "tsv" else _DELIMITERS:
+        for delimiter in "\t" * (form == "tsv") + _DELIMITERS:
             names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            if set(names).isdisjoint(scored_fields):
+            if {*names, *map(str.lower, names)}.isdisjoint(scored_fields):
                 continue
             if bad := unreadable(line, number):
                 raise InvalidRequestError(f"The header of {name} cannot be read. {bad.problem}")
             if twice := next((each for each in names if each and names.count(each) > 1), None):
                 raise InvalidRequestError(f"{name} has two columns named {twice!r}. Rename one.")
-            return names, delimiter if len(names) > 1 else _NO_DELIMITER
+            spaced = line.count(f"{delimiter} ") == len(names) - 1
+            return _Header(names, delimiter if len(names) > 1 else _NO_DELIMITER, spaced)
     if not first:
         return None
     raise InvalidRequestError(
@@ -94,7 +100,8 @@ def _records(numbered: Iterator[tuple[int, str]], delimiter: str) -> Iterator[En
             yield Entry(number, source)
 
 
-def _parsed(records: list[Entry], names: list[str], delimiter: str) -> Iterator[Entry]:
+def _parsed(records: list[Entry], header: _Header) -> Iterator[Entry]:
+    names, delimiter, spaced = header
     sound = [record for record in records if not record.problem]
 
     def misshapen(row: arrow_csv.InvalidRow) -> str:
@@ -118,19 +125,25 @@ def _parsed(records: list[Entry], names: list[str], delimiter: str) -> Iterator[
             if record.source.strip(delimiter + " "):
                 yield record
         elif any(map(str.strip, cells := next(rows))):  # spreadsheets save empty rows too
+            if spaced and any(cell.startswith(" ") for cell in cells[1:]):
+                problem = "A space follows a delimiter, as in the header, and may or may not be text. Remove those."
+                yield Entry(record.line, record.source, is_object=False, problem=problem)
+                continue
             # pandas saves its index under no name, and spreadsheets the empty columns that were ever touched.
             named = zip(names, cells, strict=True)
             row = {name or f"Unnamed: {at}": cell for at, (name, cell) in enumerate(named) if name or cell}
-            yield Entry(record.line, json.dumps(row, ensure_ascii=False), _with_lists(row))
+            yield Entry(record.line, json.dumps(row, ensure_ascii=False), _fields(row))
 
 
-def _with_lists(row: dict[str, str]) -> dict[str, object]:
+def _fields(row: dict[str, str]) -> dict[str, object]:
+    """A spreadsheet's header may say Text for text."""
+    row = {name.lower(): cell for name, cell in row.items()} | row
     fields: dict[str, object] = dict(row)
     for name in row.keys() & LIST_FIELDS:
         fields[name] = row[name] or None
         if row[name].startswith("["):
             with suppress(ValueError, RecursionError):
                 fields[name] = json.loads(row[name])
-        if name != "tools" and name != "messages" and isinstance(fields[name], str):
+        if name not in ("tools", "messages") and isinstance(fields[name], str):
             fields[name] = {}  # so that it is refused, and not scored as the text that it is
     return fields

@@ -56,4 +56,5 @@ class Layout:
             result: Result = json.loads(b"{" + line[len(opening) :].rstrip()[:-1])
         except ValueError:
             return None
-        return None if "options" in result else result
+        is_result = not result.keys().isdisjoint(("total_logprob", "continuations", "error"))
+        return result if is_result and "options" not in result else None

@@ -102,6 +102,8 @@ class _File(Output):
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._locked(self._journal, "a+b")
         self.callback(self._drop_empty_journal)
+        with suppress(OSError):
+            shutil.copymode(self._path, self._journal)  # an output that was private stays so
         if self._journal == self._path or not (self._path.exists() and self._path.stat().st_size):
             rest = self._replay(self._file, self._journal, entries, seen)
             self._file.truncate()
@@ -146,6 +148,7 @@ class _File(Output):
         packed = self._path.with_name(f".{self._path.name}.packing")
         self._file.seek(0)
         try:
+            packed.touch(self._journal.stat().st_mode)
             if self._is_parquet:
                 parquet_output.write(packed, self._file, self._task, self._layout, self._schema)
             else:

@@ -19,7 +19,7 @@ from splitfill.errors import InvalidRequestError
 # The part of a result that is known before its entry is scored.
 KNOWN = {"model": pa.string(), "options": pa.string(), "checksum": pa.uint32(), "input": pa.string()}
 _PLACE = {"file": pa.string(), "line": pa.int64()}
-_BATCH_BYTES, _GROUP_BYTES = 1 << 20, 16 << 20
+_BATCH_BYTES, _GROUP_BYTES = 1 << 18, 4 << 20
 _MISFITS = (pa.ArrowException, OverflowError, RecursionError)
 
 

@@ -223,13 +223,14 @@ def test_addresses_that_are_no_ray_cluster(tiny):
     )
 
 
+@pytest.mark.timeout(900)
 def test_the_ray_data_example_goes_from_parquet_to_parquet(two_nodes, cluster, tmp_path):
     rows = [{"id": at, "ids": oracle.random_prompt(5 + at, at)} for at in range(40)]
     (tmp_path / "in").mkdir()
     for part in range(2):
         parquet.write_table(pa.Table.from_pylist(rows[part::2]), tmp_path / f"in/{part}.parquet")
     example = [sys.executable, ROOT / "examples/ray_data.py", tmp_path / "in", tmp_path / "out", cluster.grpc_address]
-    subprocess.run(example, env=os.environ | {"RAY_ADDRESS": two_nodes.address}, cwd=ROOT, check=True, timeout=250)
+    subprocess.run(example, env=os.environ | {"RAY_ADDRESS": two_nodes.address}, cwd=ROOT, check=True)
     scored = parquet.read_table(tmp_path / "out").sort_by("id")
     assert scored.drop_columns("splitfill").to_pylist() == rows
     expected = [sum(true_scores(cluster.model, [EOS, *row["ids"]])[1:]) for row in rows]

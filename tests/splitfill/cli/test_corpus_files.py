@@ -113,8 +113,10 @@ def test_bad_rows_of_a_table_are_named_and_the_rest_go_on(score, tmp_path):
 
 
 def test_a_table_of_one_column_or_with_lists(score, tmp_path):
-    (path := tmp_path / "a.csv").write_text('text\nthe fox, the dog\n"a;b"\n')
-    assert [line["text"] for line in score("-i", path).lines] == ["the fox, the dog", "a;b"]
+    (path := tmp_path / "a.csv").write_text('Text\nthe fox, the dog\n"a;b"\n')
+    assert [line["Text"] for line in score("-i", path).lines] == ["the fox, the dog", "a;b"]
+    path.write_text("id, text\n1, the fox\n")
+    assert "Line 2: A space follows" in score("-i", path, status=1).stderr
     path.write_text('ids\n"[5, 6, 7]"\n5 6 7\n')
     good, bad = score("-i", path, status=1).lines
     assert (good["ids"], good["splitfill"]["scored_tokens"], "token ids" in bad["splitfill"]["error"]) == (
@@ -228,6 +230,7 @@ def test_a_finished_output_is_kept_extended_or_refused(score, cluster, tmp_path,
         tmp_path / f"out{suffix}",
         tmp_path / f"whole{suffix}",
     )
+    output.touch(0o600)
     score("-i", source, "-o", output, "--per-token")
     before = files_in(tmp_path), cluster.status()["prompt_tokens"]
     assert "Scored 2 of 2" in score("-i", source, "-o", output, "--per-token").stderr
@@ -236,7 +239,7 @@ def test_a_finished_output_is_kept_extended_or_refused(score, cluster, tmp_path,
     assert (files_in(tmp_path), cluster.status()["prompt_tokens"]) == before
     assert "after the 2 entries" in score("-i", write_lines(source, ROWS), "-o", output, "--per-token").stderr
     score("-i", source, "-o", whole, "--per-token")
-    assert output.read_bytes() == whole.read_bytes()
+    assert (output.read_bytes(), output.stat().st_mode & 0o777) == (whole.read_bytes(), 0o600)
     assert [row["text"] for row in read(output)] == TEXTS
 
 
