@@ -106,4 +106,4 @@ def test_what_cannot_be_found_is_refused():
     with pytest.raises(InvalidRequestError, match="cannot be found"):
         turns_of("{% for m in messages %}{{ m.content }}{{ m.content | length }}{% endfor %}", PLAIN)
     with pytest.raises(InvalidRequestError, match="leaves out the tool call"):
-        turns_of(published("deepseek_r1_distill"), CALLING)
+        turns_of("{% for m in messages %}{{ m.content }}{{ 1 if m.tool_calls }}{% endfor %}", CALLING)
