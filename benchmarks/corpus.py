@@ -2,14 +2,17 @@
 
 python -m benchmarks.corpus rate [MODEL]
 python -m benchmarks.corpus memory TINY_MODEL
+python -m benchmarks.corpus memory-alone
 
 The server's own rate is that of the same windows as token ids, all sent at once by `Client.score_batch`. The command is
 timed from its start to its exit. The two take turns, and the prefix cache is emptied before each.
+memory-alone is quicker: a stand-in answers with random totals, so that only the command works.
 """
 
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -24,6 +28,8 @@ from pyarrow import parquet
 
 from benchmarks.texts import PROSE
 from splitfill import Client, LocalCluster, ScoreOptions, Settings
+from splitfill.v1 import inference_pb2 as pb
+from splitfill.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 WORDS = " ".join(PROSE).split()
 
@@ -35,8 +41,8 @@ def documents(seed):
         yield " ".join(rng.choice(WORDS, int(min(2 + rng.lognormal(5, 1.2), 4000))))
 
 
-def command(cluster, *arguments):
-    return [sys.executable, "-m", "splitfill", "score", "--url", f"grpc://{cluster.grpc_address}", *map(str, arguments)]
+def command(address, *arguments):
+    return [sys.executable, "-m", "splitfill", "score", "--url", f"grpc://{address}", *map(str, arguments)]
 
 
 def windows(ids, size):
@@ -82,7 +88,7 @@ def rate(cluster, client, folder, seconds, rounds):
         (output := folder / "out.jsonl").unlink(missing_ok=True)
         started = time.perf_counter()
         subprocess.run(
-            command(cluster, "-i", folder / "in.jsonl", "-o", output, "--window", size),
+            command(cluster.grpc_address, "-i", folder / "in.jsonl", "-o", output, "--window", size),
             check=True,
             stderr=subprocess.DEVNULL,
         )
@@ -101,7 +107,7 @@ def rate(cluster, client, folder, seconds, rounds):
     print(f"The command reaches {totals['server'] / totals['command']:.1%} of the server's rate.")
 
 
-def memory(cluster, folder, counts, suffixes):
+def memory(address, folder, counts, suffixes):
     rng = np.random.default_rng(0)
     for count in counts:
         texts = [f"{a} {b}" for a, b in rng.choice(WORDS, (count, 2)).tolist()]
@@ -114,7 +120,7 @@ def memory(cluster, folder, counts, suffixes):
                 with pa.output_stream(source) as file:
                     file.write("".join(json.dumps(row) + "\n" for row in table.to_pylist()).encode())
             started, peak_kib = time.perf_counter(), 0
-            process = psutil.Popen(command(cluster, "-i", source, "-o", output), stderr=subprocess.DEVNULL)
+            process = psutil.Popen(command(address, "-i", source, "-o", output), stderr=subprocess.DEVNULL)
             while process.poll() is None:
                 status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
                 peak_kib = max([peak_kib, *(int(line.split()[1]) for line in status if line.startswith("VmHWM"))])
@@ -126,15 +132,38 @@ def memory(cluster, folder, counts, suffixes):
             )
 
 
+class StandIn(InferenceServicer):
+    def Describe(self, request, context):
+        return pb.ModelInfo(name="stand-in")
+
+    def ScoreDocuments(self, request, context):
+        totals = (
+            pb.DocumentTotals(scored_tokens=5, total_logprob=-30 * random.random(), bytes=9) for _ in request.documents
+        )
+        yield pb.DocumentsReply(parts=[pb.DocumentPart(index=at, totals=each) for at, each in enumerate(totals)])
+
+
+def memory_alone(counts, suffixes):
+    server = grpc.server(ThreadPoolExecutor(1))
+    add_InferenceServicer_to_server(StandIn(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with tempfile.TemporaryDirectory() as name:
+        memory(f"127.0.0.1:{port}", Path(name), counts, suffixes)
+    server.stop(0)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["rate", "memory"])
+    parser.add_argument("what", choices=["rate", "memory", "memory-alone"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=35, help="of each side in a round")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--suffixes", nargs="+", default=[".jsonl.gz", ".parquet"])
     asked = parser.parse_args()
+    if asked.what == "memory-alone":
+        sys.exit(memory_alone(asked.rows, asked.suffixes))
     settings = Settings(asked.model, grpc_port=0, http=False, decode=0, kv_tokens=16384)
     with (
         LocalCluster(settings) as cluster,
@@ -144,4 +173,4 @@ if __name__ == "__main__":
         if asked.what == "rate":
             rate(cluster, client, Path(name), asked.seconds, asked.rounds)
         else:
-            memory(cluster, Path(name), asked.rows, asked.suffixes)
+            memory(cluster.grpc_address, Path(name), asked.rows, asked.suffixes)
