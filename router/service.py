@@ -115,6 +115,8 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
         temper_prompt_logprobs=settings.temper_prompt_logprobs,
         return_sampling_mask=settings.return_sampling_mask,
         rerank_template=reranking,
+        bos_token_id=getattr(tokenizer, "bos_token_id", None),
+        eos_token_id=eos,
     )
 
 

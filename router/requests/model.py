@@ -31,6 +31,9 @@ class ServedModel:
     # The names of the LoRA adapters that are loaded now. Any thread may ask.
     adapters: Callable[[], Collection[str]] = tuple
     rerank_template: RerankTemplate | None = None
+    # The tokenizer's own.
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
 
     def adapter(self, asked: str | None) -> str:
         """The adapter that a request's `model` names. Empty for the model itself."""
