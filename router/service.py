@@ -119,6 +119,8 @@ def _served_model(checkpoint: Checkpoint, settings: Settings) -> ServedModel:
         return_sampling_mask=settings.return_sampling_mask,
         rerank_template=reranking,
         reply_format=replies,
+        bos_token_id=getattr(tokenizer, "bos_token_id", None),
+        eos_token_id=eos,
     )
 
 

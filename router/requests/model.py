@@ -33,6 +33,9 @@ class ServedModel:
     adapters: Callable[[], Collection[str]] = tuple
     rerank_template: RerankTemplate | None = None
     reply_format: ReplyFormat | None = None
+    # The tokenizer's own.
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
 
     def adapter(self, asked: str | None) -> str:
         """The adapter that a request's `model` names. Empty for the model itself."""
