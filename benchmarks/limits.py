@@ -24,9 +24,9 @@ import psutil
 import tokenizers
 
 from benchmarks.workloads import added_memory
-from router.api.http.json_pieces import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from router.api.http.tokenizing import MAX_TOKENIZED
 from router.requests import limits as most
+from router.text.json_pieces import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from splitfill import LocalCluster, Settings
 from splitfill.v1 import inference_pb2 as pb
 

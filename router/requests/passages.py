@@ -10,6 +10,8 @@ from router.requests.limits import MAX_TOKENS
 from router.requests.model import ServedModel
 from router.requests.prompts import checked_ids
 from router.text import turns
+from router.text.json_pieces import load
+from router.text.messages import for_template
 from router.text.vocabulary import Vocabulary
 from router.text.windows import TooLongError
 from splitfill.errors import InvalidRequestError
@@ -96,9 +98,6 @@ def _of_text(prompt: str, own: str, vocabulary: Vocabulary, add_special_tokens: 
 
 
 def _of_messages(document: pb.Document, model: ServedModel, vocabulary: Vocabulary) -> Passage:
-    # Late, so that a router for gRPC alone starts without the HTTP libraries.
-    from router.api.http.chat import for_template
-
     if not model.chat_template:
         raise InvalidRequestError("This model has no chat template. Start the server with --chat-template.")
     before = _objects("The prompt", document.prompt.messages or "[]")
@@ -123,8 +122,6 @@ def _of_messages(document: pb.Document, model: ServedModel, vocabulary: Vocabula
 
 
 def _objects(name: str, text: str) -> list[dict[str, Any]]:
-    from router.api.http.json_pieces import load
-
     try:
         value: list[dict[str, Any]] = load(data := text.encode(), len(data), verbatim=True)
     except ValueError as error:

@@ -21,7 +21,7 @@ from splitfill._cli import parquet_output
 from splitfill._cli.entries import Entry, unpacked
 from splitfill._cli.lines import Layout
 from splitfill._cli.sources import CODECS, PARQUET_SUFFIXES, Task, format_suffix
-from splitfill._cli.terminal import note
+from splitfill._cli.terminal import note, warn
 from splitfill._rows import Result
 from splitfill.errors import InvalidRequestError
 
@@ -64,7 +64,9 @@ def check_output(task: Task, field: str) -> None:
     if not (path := task.output) or not _is_file(path) or _holds_json_lines(path):
         return
     suffix = format_suffix(path)
-    if suffix in _FOREIGN_SUFFIXES or (suffix in PARQUET_SUFFIXES and path.suffix.lower() in CODECS):
+    if suffix in _FOREIGN_SUFFIXES:  # scripts rely on any name being taken
+        warn(f"{path} will hold JSON Lines, whatever its name says. For a table, end the name in .parquet.")
+    if suffix in PARQUET_SUFFIXES and path.suffix.lower() in CODECS:
         raise InvalidRequestError(f"--output is {path}. End its name in .jsonl, .jsonl.gz, .jsonl.zst or .parquet.")
     if not task.in_folder:
         path.resolve().parent.stat()

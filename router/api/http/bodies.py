@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, cast
 from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
 
 from router import work
-from router.api.http.json_pieces import load
 from router.requests.limits import MAX_PROMPTS
+from router.text.json_pieces import load
 from splitfill.errors import InvalidRequestError
 
 _MODEL_BYTES = 2048

@@ -1,6 +1,5 @@
 """OpenAI's POST /v1/chat/completions, with vLLM's extensions."""
 
-import contextlib
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NotRequired
@@ -11,7 +10,6 @@ from typing_extensions import TypedDict  # pydantic does not take Python 3.11's
 from common.protocol.jobs import PROMPT
 from router import work
 from router.api.http.bodies import Body, Each, Int64, Many
-from router.api.http.json_pieces import load
 from router.api.http.logprobs import Logprobs
 from router.api.http.openai_style import CallFields, OpenAiStyle, SamplingFields
 from router.api.http.results import Results, Spans
@@ -22,6 +20,7 @@ from router.requests.prompts import prompt_tokens, too_long
 from router.requests.query import Prompt
 from router.requests.reading import Span
 from router.text.grammars import grammar_of
+from router.text.messages import for_template
 from router.text.replies.format import ReplyFormat, Stage
 from router.text.replies.grammar import reply_grammar
 from router.text.replies.parser import Expected, ReplyParser
@@ -37,25 +36,6 @@ class Message(TypedDict):
     role: str
     content: NotRequired[str | Many[Each[dict[str, Any]]] | None]
     tool_calls: NotRequired[Many[Each[dict[str, Any]]] | None]
-
-
-def for_template(given: dict[str, Any]) -> dict[str, Any]:
-    work.check()
-    if len(given) == 2 and isinstance(given.get("content"), str):
-        return given
-    if given.get("content") is None and given["role"] in ("system", "user"):
-        raise InvalidRequestError(f"A {given['role']} message has no content. Put its text in the field 'content'.")
-    content = given.get("content") or ""
-    if isinstance(content, list) and not all(
-        part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
-    ):
-        raise InvalidRequestError("Only text is supported in a message. Leave out its other parts.")
-    message = {name: value for name, value in given.items() if value is not None and name != "content"}
-    for call in message.get("tool_calls", ()):  # OpenAI sends arguments as JSON text, and templates want an object
-        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-            text = call["function"]["arguments"].encode()
-            call["function"]["arguments"] = load(text, len(text), verbatim=True)
-    return message | {"content": content}
 
 
 def _charged(messages: object) -> object:

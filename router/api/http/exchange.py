@@ -14,13 +14,13 @@ from router import work
 from router.api.http.bodies import Body, parse
 from router.api.http.dialect import Dialect
 from router.api.http.encoding import encode, in_slices
-from router.api.http.json_pieces import PIECE_BYTES
 from router.api.http.transport import error_response, send_reply
 from router.budget import SMALL_BYTES
 from router.requests.calls import Calls, request_id
 from router.requests.limits import MAX_BODY_BYTES
 from router.requests.model import ServedModel
 from router.requests.sizes import CALL_BYTES, GROWTH
+from router.text.json_pieces import PIECE_BYTES
 from splitfill.errors import InvalidRequestError, SplitfillError, StalledError, TooLargeError
 
 # Given a body and the model, it makes a Dialect or the whole reply.

@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from router.api.http.chat import for_template
+from router.text.messages import for_template
 from tests.support import oracle
 from tests.support.checkpoints import BOS, EOS
 from tests.support.replies import assert_alike, assert_prompt_logprobs, events, joined_choices, ok, refusal, true_scores

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from router.api.http import encoding
-from router.api.http.json_pieces import MAX_CONTAINERS, MAX_NESTING
 from router.requests.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPTS, MAX_TOP_K
+from router.text.json_pieces import MAX_CONTAINERS, MAX_NESTING
 from splitfill import InvalidRequestError, ScoreOptions
 from splitfill.v1 import inference_pb2 as pb
 from splitfill.v1.inference_pb2_grpc import InferenceStub

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from router.api import grpc_messages
-from router.api.http import json_pieces
 from router.requests.model import ServedModel
 from router.requests.validation import prepare
+from router.text import json_pieces
 from splitfill import InvalidRequestError
 from splitfill.v1 import inference_pb2 as pb
 from tests.support.replies import assert_alike, ok

@@ -232,7 +232,7 @@ def test_windows_chats_and_completions_have_the_clients_scores(score, cluster):
         (["--window", MAX_LEN + 1], "window is"),
         (["--window", 4, "--stride", 5], "stride is"),
         (["--shard", "2/2"], "from 0 to"),
-        (["-o", "out.csv"], "End its name"),
+        (["-o", "out.parquet.gz"], "End its name"),
         (["-o", "folder/"], "needs files"),
         (["-o", "missing/out.jsonl"], "No such file"),
         (["-o", "same", "--html", "same"], "--html is"),
@@ -252,3 +252,8 @@ def test_a_dash_is_standard_output(score, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (line,) = score(TEXTS[0], "--output", "-").lines
     assert (line["text"], list(tmp_path.iterdir())) == (TEXTS[0], [])
+
+
+def test_a_name_of_another_format_gets_json_lines_and_a_warning(score, tmp_path):
+    assert "JSON Lines" in " ".join(score("a b", "-o", tmp_path / "out.csv").stderr.split())
+    assert json.loads((tmp_path / "out.csv").read_text())["text"] == "a b"
