@@ -3,7 +3,7 @@ BIN := .venv/bin
 STUBS ?= .
 PROTOS := $(wildcard proto/splitfill/*/*.proto)
 
-.PHONY: install demo test lint stubs check-stubs
+.PHONY: install demo test test-slow lint stubs check-stubs
 
 install: .venv/installed
 
@@ -20,7 +20,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/linters check-stubs
 	$(BIN)/ruff check .

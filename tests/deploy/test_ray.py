@@ -80,6 +80,7 @@ def usable(cluster, role):
     return [worker for worker in cluster.workers(role) if not worker["problem"]]
 
 
+@pytest.mark.slow
 def test_a_group_spans_two_nodes_and_a_stream_outlives_one_of_them(tiny, two_nodes):
     import ray
 

@@ -89,6 +89,7 @@ def test_flags_that_cannot_work(invoke, arguments, complaint):
     assert complaint in invoke(*arguments.split())
 
 
+@pytest.mark.slow
 def test_routers_follow_a_name_as_workers_come_and_go(tiny, monkeypatch):
     answers, look_up = {}, socket.getaddrinfo
 
@@ -145,6 +146,7 @@ def test_a_group_turns_away_a_second_rank_1_and_refuses_other_flags(tiny):
             services.wait_until_ready([leader])
 
 
+@pytest.mark.slow
 def test_ranks_start_in_any_order_and_a_leader_outlives_its_group(tiny):
     with Services() as services, ExitStack() as stack:
         settings, leader = services.settings(tiny("llama")), services.address()
@@ -182,6 +184,7 @@ def neighbouring_ports(services, count):
     pytest.fail(f"found no {count} free ports in a row")
 
 
+@pytest.mark.slow
 def test_a_decode_group_of_two_commands_restarts_whole_and_drains(tiny):
     """Ranks 0 and 1 are the children of one command, and rank 2 is a command by itself."""
     with Services() as services, ExitStack() as stack:
@@ -246,6 +249,7 @@ def test_two_hosts_of_local_ranks_replace_a_frozen_rank_in_mid_stream(tiny):
         assert [each.ppid() for each in ranks()] == [first.pid] * 2 + [second.pid] * 2
 
 
+@pytest.mark.slow
 def test_local_decode_ranks_take_same_bits_without_knowing_the_size_of_prefill(tiny):
     with Services() as services:
         port, probe = neighbouring_ports(services, 2), services.port()

@@ -118,6 +118,7 @@ def test_the_output_follows_from_the_log_alone(tiny, undisturbed, flags):
             assert decode["drafted_tokens"] > decode["accepted_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_a_sample_equals_itself_after_a_failover(tiny):
     schema = {"type": "array", "prefixItems": [*SCHEMAS[:4], LONG, LONG], "items": False, "minItems": 6}
     sampling = Sampling(json_schema=schema, n=8, seed=5, max_tokens=1000)

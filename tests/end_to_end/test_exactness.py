@@ -60,6 +60,7 @@ def test_families_at_every_topology(tiny, family, cp, chunk_tokens):
 
 @pytest.mark.parametrize(("cp", "chunk_tokens"), [(1, 0), (3, 29), (8, 29)])
 @pytest.mark.parametrize("family", ["gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "glm"])
+@pytest.mark.slow
 def test_shared_kv_sinks_and_latents_at_every_topology(tiny, family, cp, chunk_tokens):
     with in_process(tiny(family), cp=cp, chunk_tokens=chunk_tokens, overlap=cp == 3) as cluster:
         prompts = [oracle.random_prompt(length, 0) for length in (2, 30, 140)]
@@ -81,12 +82,14 @@ def test_llama_variants(tiny, family):
     ("model", "cp", "chunk_tokens"),
     [(SMOLLM, 1, 0), (SMOLLM, 3, 20), (DISTILGPT2, 1, 20), (DISTILGPT2, 2, 0), (DISTILGPT2, 3, 0)],
 )
+@pytest.mark.slow
 def test_real_models(model, cp, chunk_tokens):
     with in_process(model, cp=cp, chunk_tokens=chunk_tokens) as cluster:
         check_real_text(cluster)
 
 
 @pytest.mark.parametrize(("model", "cp", "chunk_tokens"), [(SMOLLM, 2, 20), (SMOLLM, 8, 0), (DISTILGPT2, 8, 20)])
+@pytest.mark.slow
 def test_real_models_in_real_processes(model, cp, chunk_tokens):
     with processes(model, cp=cp, chunk_tokens=chunk_tokens, kv_tokens=2048) as cluster:
         assert len(set(cluster.workers("prefill")[0]["pids"])) == cp

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import transformers
 
 from tests.support import oracle
@@ -48,6 +49,7 @@ def test_distill(cluster, tmp_path):
         np.testing.assert_allclose(saved["top_logprobs"][second], values, atol=oracle.TOLERANCE, rtol=0)
 
 
+@pytest.mark.slow
 def test_grpo(tiny):
     steps = [line.split() for line in run("grpo.py", tiny("llama"), "3").splitlines() if line.startswith("step")]
     assert [step[1] for step in steps] == ["1", "2", "3"]

@@ -83,6 +83,7 @@ def test_retracted_requests_equal_the_same_alone(fragile, requests):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize(("role", "rank"), [("decode", 0), ("prefill", 0), ("prefill", 1)])
+@pytest.mark.slow
 def test_a_lost_process_is_replaced_and_loses_nothing(fragile, requests, role, rank, how):
     assert_outlives_a_loss(fragile, requests, role, rank, how)
 
@@ -95,6 +96,7 @@ def sharded(tiny):
         yield cluster, [(request, request.run(cluster.client)) for request in batch]
 
 
+@pytest.mark.slow
 def test_status_and_metrics_show_every_rank_of_a_decode_group(sharded, splitfill):
     cluster, _ = sharded
     (group,) = cluster.workers("decode")
@@ -107,6 +109,7 @@ def test_status_and_metrics_show_every_rank_of_a_decode_group(sharded, splitfill
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("rank", [0, 1], ids=["leader", "follower"])
+@pytest.mark.slow
 def test_a_decode_group_that_loses_a_rank_comes_back_whole_and_loses_nothing(sharded, rank, how):
     assert_outlives_a_loss(*sharded, "decode", rank, how)
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.clusters import in_process
 
+pytestmark = pytest.mark.slow
 GRANITE = "ibm-granite/granite-4.0-350m"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": CITY}

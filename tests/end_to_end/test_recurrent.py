@@ -67,6 +67,7 @@ def test_choices_that_outnumber_the_states_and_retractions_change_no_bit(tiny, m
         oracle.assert_generation_matches(generation, tiny("qwen3.5"))
 
 
+@pytest.mark.slow
 def test_a_rollout_equals_its_rescoring_in_real_processes(tiny):
     prompt = oracle.random_prompt(70, 0)
     with processes(tiny("qwen3.5-moe"), cp=2, chunk_tokens=32, kv_tokens=2048) as cluster:

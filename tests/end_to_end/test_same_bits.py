@@ -55,6 +55,7 @@ def test_every_kind_of_model_weight_and_score(tmp_path, family, dtype):
         oracle.assert_scores_match(scorer.client.score(prompts[-1], RAW), model, prompts[-1])
 
 
+@pytest.mark.slow
 def test_a_seeded_rollout_of_smollm_in_real_processes(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     with processes(SMOLLM, kv_tokens=4096) as cluster:

@@ -230,6 +230,7 @@ def test_a_nan_fails_its_own_request_and_no_other(tiny, tmp_path, monkeypatch, c
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+@pytest.mark.slow
 def test_unbounded_logits(tmp_path, monkeypatch, compiler):
     """At the context limit and unchunked, the logits of this prompt would take 1.6 GB."""
     monkeypatch.setenv("CC", compiler)

@@ -54,6 +54,7 @@ def test_experts_give_the_same_bits_in_any_number_of_shards(tiny, family, cp, de
     ("family", "format", "cp", "decode_ranks"),
     [("deepseek", "fp8", 8, 8), ("gpt-oss", "mxfp4", 4, 2), ("gpt-oss", "mxfp4", 3, 1)],
 )
+@pytest.mark.slow
 def test_published_formats_and_layouts_in_real_processes(twins, family, format, cp, decode_ranks):
     quantised, dequantised = twins(family, format)
     flags = {"cp": cp, "decode_ranks": decode_ranks, "chunk_tokens": 128, "kv_tokens": 4096}
@@ -118,6 +119,7 @@ def test_same_bits_keeps_apart_groups_that_cut_dense_layers_differently(tiny):
         wait_until(lambda: "dense MLPs in 2 shards" in http.get("/ready").text)
 
 
+@pytest.mark.slow
 def test_a_launcher_refuses_same_bits_for_such_groups(tiny):
     flags = {"decode_ranks": 2, "shard_weights": True, "same_bits": True}
     with pytest.raises(StartupError, match="--decode-ranks is 2"), processes(tiny("llama"), **flags):

@@ -43,6 +43,7 @@ def running(log, interpret, *command):
         child.wait()
 
 
+@pytest.mark.slow
 def test_kernels_pass_in_the_interpreter_and_compile_for_ampere_and_hopper(tmp_path):
     """One test, so that its processes run side by side. Without conftest.py, none of transformers is imported."""
     tests = ["pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"]

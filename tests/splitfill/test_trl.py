@@ -121,6 +121,7 @@ def test_an_adapter_is_trained(server, tmp_path):
     assert_serves(server.client, trainer.model, "step-3")
 
 
+@pytest.mark.slow
 def test_two_processes(server, tmp_path):
     (tmp_path / "train.py").write_text(
         "import sys\nfrom tests.splitfill.test_trl import train_as_a_rank\ntrain_as_a_rank(*sys.argv[1:])"

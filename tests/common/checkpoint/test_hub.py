@@ -188,6 +188,7 @@ def test_weights_that_were_never_cached_are_not_said_to_be_missing_from_the_mode
         read_all()
 
 
+@pytest.mark.slow
 def test_a_worker_that_restarts_after_a_push_loads_the_clusters_commit(hub, tiny, tmp_path):
     commit, prompt = hub.push(tiny("llama")), oracle.random_prompt(9, 0)
     with processes(NAME) as cluster:

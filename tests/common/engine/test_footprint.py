@@ -72,6 +72,7 @@ def peak_bytes(model):
     return [1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
 
 
+@pytest.mark.slow
 def test_each_of_four_ranks_peaks_at_what_plan_says(tiny, tmp_path):
     """From start to first answer, above a rank of a tiny model. The 81 experts of a layer do not divide evenly."""
     sizes = {"hidden_size": 512, "moe_intermediate_size": 2048, "num_experts": 81, "num_hidden_layers": 2}

@@ -171,6 +171,7 @@ def test_a_canvas_that_is_not_finite_fails_its_request_only(served, monkeypatch)
     denoising.assert_choices_match(healthy.result(), served.model, SEEDED)
 
 
+@pytest.mark.slow
 def test_retraction_and_failover_repeat_nothing(tiny):
     """The decode pool holds two of the requests at their full length."""
     has_output, sampling = threading.Event(), replace(SEEDED, max_tokens=90)

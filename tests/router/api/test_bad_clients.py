@@ -129,6 +129,7 @@ def test_idle_connections_are_closed(tight):
     assert len(tight.client.score([1, 2])) == 2
 
 
+@pytest.mark.slow
 def test_the_limit_on_open_files_is_raised_and_running_out_is_logged(tiny, capfd):
     limits, others = resource.getrlimit(resource.RLIMIT_NOFILE), set(psutil.Process().children())
     with contextlib.ExitStack() as stack:

@@ -37,6 +37,7 @@ def assert_serves(client, folder, version):
     assert generation.choices[0].weight_versions == ((version, 0, 6),)
 
 
+@pytest.mark.slow
 def test_killing_workers_during_and_after_an_update_loses_nothing(trained, tmp_path):
     folders = {"1": trained(1), "2": trained(2), "3": trained(3)}
     with processes(trained(1), cp=2, allow_updates=True) as cluster, ThreadPoolExecutor() as threads:

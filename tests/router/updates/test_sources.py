@@ -104,6 +104,7 @@ def until_decoding(cluster, count):
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep", "recompute", None])
 @pytest.mark.parametrize("source", ["folder", "broadcast", "client"])
+@pytest.mark.slow
 def test_an_update_under_streams(live, fresh, trained, broadcast, old, hurry, source, mode):
     client, new = live.client, next(labels)
     with ThreadPoolExecutor(6) as threads:

@@ -265,6 +265,7 @@ def test_files_of_7b4f3c2_resume(splitfill, named_tiny, tmp_path, name, kind, fl
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz", "out.parquet", "out"])
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_ends_with_the_same_files(score, named_tiny, tmp_path, name):
     rng, source = random.Random(name), tmp_path / "in"
     rows = [{"id": at, "ids": rng.choices(range(1, 300), k=rng.randint(1, 40))} for at in range(240)]

@@ -48,6 +48,7 @@ def plan(model, cards, card_gb, **flags):
         ("kimi-k2.5", 16, 141, "--cp 8 --decode-ranks 8 --shard-weights", 1014.7 * 18 / 32 / 8 + 23.4, 61 * 576 * 2),
     ],
 )
+@pytest.mark.slow
 def test_published_models(config, name, cards, card_gb, flags, weights_gb, token_bytes):
     found = plan(config(name), cards, card_gb, speculate="off")
     assert found["command"] == ["splitfill", "serve", config(name), *flags.split(), "--speculate", "off"]
@@ -59,6 +60,7 @@ def test_published_models(config, name, cards, card_gb, flags, weights_gb, token
         assert 2 < left_gb < 5
 
 
+@pytest.mark.slow
 def test_the_layer_for_drafts_is_counted(config):
     """Its experts have 11.3e9 bytes, and the rest 0.47e9. Prefill leaves the experts out."""
     drafting, plain = (plan(config("deepseek-v3.2"), 16, 141, speculate=way)["workers"] for way in ("auto", "off"))
@@ -68,6 +70,7 @@ def test_the_layer_for_drafts_is_counted(config):
     assert drafting["decode"]["kv_tokens"] < plain["decode"]["kv_tokens"] * 61 / 62
 
 
+@pytest.mark.slow
 def test_eight_cards_only_score_with_deepseek_and_smaller_ones_cannot(config):
     found = plan(config("deepseek-v3.2"), 8, 141)
     assert found["command"][3:] == ["--cp", "8", "--decode", "0", "--shard-weights"]
@@ -76,6 +79,7 @@ def test_eight_cards_only_score_with_deepseek_and_smaller_ones_cannot(config):
         plan(config("deepseek-v3.2"), 8, 80)
 
 
+@pytest.mark.slow
 def test_a_longer_sequence_takes_more_cards_or_is_refused(config):
     found = plan(config("llama-3.1-70b"), 8, 141, max_model_len=131072)
     assert found["longest_tokens"] == 131072 and found["command"][-2:] == ["--max-model-len", "131072"]
@@ -136,6 +140,7 @@ def test_the_command_prints_flags_that_serve_takes(config, monkeypatch):
     assert given == [Settings(config("llama-3.1-70b"), cp=3, decode=0, shard_weights=True, prefix_cache=False)]
 
 
+@pytest.mark.slow
 def test_the_command_writes_json_and_names_a_missing_config(config, tmp_path):
     assert json.loads(run(config("gpt-oss-120b"), "--json").stdout) == plan(config("gpt-oss-120b"), 3, 141)
     refused = run(str(tmp_path))

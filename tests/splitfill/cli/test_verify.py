@@ -10,6 +10,8 @@ from splitfill._cli import verify
 from tests.support.checkpoints import byte_level_tokenizer, edited, write_tokenizer
 from tests.sweep import tiny as any_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_passes_on_a_model_that_is_served_rightly(splitfill, tmp_path):
     model = any_tiny.write(tmp_path, "gpt_neox")

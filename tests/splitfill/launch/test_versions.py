@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from splitfill import Client, Sampling, ScoreOptions
 from splitfill._launch.versions import MOST_RESTARTS, VersionKeeper
@@ -20,6 +21,7 @@ from tests.support.clusters import processes, wait_until
 AGREED = "The cluster has one version of the model again"
 
 
+@pytest.mark.slow
 def test_the_cluster_comes_to_the_new_files_and_says_so(tiny, tmp_path, caplog):
     served = shutil.copytree(tiny("llama"), tmp_path / "served")
     retrained = write_checkpoint(tmp_path / "retrained", "llama", seed=1)

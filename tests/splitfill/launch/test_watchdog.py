@@ -15,6 +15,7 @@ from tests.support.clusters import wait_until
 from tests.support.streams import SeededRequest, assert_same, joined
 
 
+@pytest.mark.slow
 def test_a_pause_of_all_processes_loses_nothing_though_the_launcher_wakes_first(tiny):
     with served(tiny("llama"), "--max-worker-losses=0") as (cluster, launcher):
         everyone = [launcher, *launcher.children()]

@@ -58,6 +58,7 @@ def resaved(model, folder, change):
         "mistral3",  # a wrapper
     ],
 )
+@pytest.mark.slow
 def test_a_family_matches_transformers_with_the_same_bits(model_type):
     assert (result := check(model_type)).verdict == SAME_BITS, result
 
@@ -85,6 +86,7 @@ def test_a_family_that_we_would_serve_wrongly_is_refused(model_type, changes, re
 
 
 @pytest.mark.parametrize(("model_type", "cp"), [("cohere2", 3), ("mixtral", 8)])
+@pytest.mark.slow
 def test_a_cluster_with_chunks_a_cache_and_ranks_without_rows(hosted, model_type, cp):
     model, sampling = hosted(model_type), Sampling(max_tokens=25, n=2, seed=1, ignore_eos=True)
     prompts = [oracle.random_prompt(150, 0), [*oracle.random_prompt(150, 0)[:140], 5, 6], [7, 8]]
@@ -108,6 +110,7 @@ def test_a_cluster_with_chunks_a_cache_and_ranks_without_rows(hosted, model_type
     ],
     ids=["chunks", "temperature"],
 )
+@pytest.mark.slow
 def test_llama_4_is_served_up_to_where_it_is_plain(tmp_path, monkeypatch, changes, longest, reason):
     """Without that limit the probe sees both, though they begin far beyond its length."""
     model = any_tiny.write(tmp_path, "llama4_text", **changes)

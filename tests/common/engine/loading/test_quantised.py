@@ -53,6 +53,7 @@ def loaded(model):
         ("gpt-oss", "mxfp4"),
     ],
 )
+@pytest.mark.slow
 def test_weights_stay_as_the_file_has_them_and_give_the_bits_of_the_twin(tiny, twins, monkeypatch, family, format):
     monkeypatch.setattr(stored, "_PIECE_WEIGHTS", 1)
     quantised, dequantised = twins(family, format)
