@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from splitfill import Client, LocalCluster, Sampling, Settings
 
-STREAMS, TOKENS, TURNS = 16, 96, 7
+STREAMS, TOKENS, TURNS = 16, 96, 10
 PROMPT = "Reviews of restaurants, as JSON:\n"
 FREE = Sampling(max_tokens=TOKENS, temperature=1, ignore_eos=True)
 
@@ -48,8 +48,10 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     with LocalCluster(settings) as cluster, Client(cluster.grpc_address) as client:
         for turn in range(TURNS + 1):  # the first warms up
             own = [under_schema(6 + turn * STREAMS + index) for index in range(STREAMS)]
-            for name, requests in zip(rates, ([FREE] * STREAMS, [under_schema(5)] * STREAMS, own), strict=True):
-                rates[name] += [tokens_per_s(client, requests, turn)][:turn]
+            sides = list(zip(rates, ([FREE] * STREAMS, [under_schema(5)] * STREAMS, own), strict=True))
+            for name, requests in sides[::-1] if turn % 2 else sides:
+                rate = tokens_per_s(client, requests, turn)
+                rates[name] += [rate] if turn else []
     for name, own_rates in rates.items():
         shares = [rate / free for rate, free in zip(own_rates, rates["free"], strict=True)]
         spread = f"{statistics.median(shares):.3f} of free ({min(shares):.2f} to {max(shares):.2f})"

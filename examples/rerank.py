@@ -15,15 +15,7 @@ PASSAGES = [
 ]
 
 
-def rerank(client: Client, question: str, passages: list[str]) -> list[tuple[float, str]]:
-    """Best first, each with the probability of "Yes" against "No". The question is computed once."""
-    yes, no = (client.score(word, add_special_tokens=False).token_ids[0] for word in ("Yes", "No"))
-    items = [f"\nPassage: {passage}\nDoes the passage answer the question?\n" for passage in passages]
-    results = client.score_labels(f"Question: {question}", items, [yes, no])
-    return sorted(zip((float(result.probabilities[0]) for result in results), passages, strict=True), reverse=True)
-
-
 if __name__ == "__main__":
     with Client(*sys.argv[1:]) as client:
-        for relevance, passage in rerank(client, QUESTION, PASSAGES):
-            print(f"{relevance:.4f}  {passage}")
+        for each in client.rerank(QUESTION, PASSAGES):
+            print(f"{each.relevance_score:.4f}  {PASSAGES[each.index]}")

@@ -60,8 +60,9 @@ def _constrain(backend: Backend, logits: Tensor, draws: Sequence[Readout]) -> No
     for row, draw in zip(allowed, draws, strict=True):
         if draw.allowed is not None:
             row[:] = draw.allowed[: len(row)]
-    index = backend.device.to_device(allowed).view(-1).int()
-    logits += backend.device.to_device(_ADDENDS).index_select(0, index).view(len(draws), -1)[:, :vocab_size]
+    to_device = backend.device.to_device
+    addends = torch.nn.functional.embedding(to_device(allowed).long(), to_device(_ADDENDS))
+    logits += addends.view(len(draws), -1)[:, :vocab_size]
 
 
 def _penalise(backend: Backend, logits: Tensor, rows: list[int], draws: Sequence[Readout], last_tokens: Tensor) -> None:
