@@ -22,7 +22,7 @@ QUARANTINE_S = 3 * SILENCE_LIMIT_S
 
 
 class Shipper:
-    """Calls `on_change` when it has new faults, and when a congested destination has caught up."""
+    """Calls `on_change` when it has new faults or counts, and when a congested destination has caught up."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.faults: list[Event] = []
@@ -75,9 +75,9 @@ class Shipper:
 
 
 class _Link:
-    def __init__(self, destination: str, on_relief: Callable[[], None], count: Callable[[int], None]) -> None:
-        self.outbox: Outbox[Fragment | KvFrame] = Outbox(on_relief)
-        self._destination, self._count = destination, count
+    def __init__(self, destination: str, on_change: Callable[[], None], count: Callable[[int], None]) -> None:
+        self.outbox: Outbox[Fragment | KvFrame] = Outbox(on_change)
+        self._destination, self._on_change, self._count = destination, on_change, count
         self._unreceipted: deque[list[Fragment | KvFrame]] = deque()
         # The staging buffer, once it has been offered, and the peer's answer.
         self._offered: StagingBuffer | None = None
@@ -133,6 +133,7 @@ class _Link:
             _release([frame])
             for piece in frames_of(frame, words):
                 self.put(piece)
+        self._on_change()
 
 
 def _staged(items: Iterable[Fragment | KvFrame]) -> list[KvFrame]:

@@ -224,6 +224,7 @@ def test_addresses_that_are_no_ray_cluster(tiny):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_ray_data_example_goes_from_parquet_to_parquet(two_nodes, cluster, tmp_path):
     rows = [{"id": at, "ids": oracle.random_prompt(5 + at, at)} for at in range(40)]

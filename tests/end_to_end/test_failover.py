@@ -75,6 +75,7 @@ def assert_outlives_a_loss(cluster, requests, role, rank, how):
     assert len(successors) == len(pids) and not set(pids) & set(successors) and not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.slow
 def test_retracted_requests_equal_the_same_alone(fragile, requests):
     before = fragile.status()["retractions"]
     run_together(fragile, requests)
@@ -115,6 +116,7 @@ def test_a_decode_group_that_loses_a_rank_comes_back_whole_and_loses_nothing(sha
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.slow
 def test_workers_drop_the_requests_of_a_lost_router(fragile, requests, how):
     workers = [worker["pids"] for worker in fragile.status()["workers"]]
     router = next(
