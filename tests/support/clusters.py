@@ -41,12 +41,12 @@ def wait_until(condition, timeout=30):
 
 
 def held_bundles(process):
-    """Files without a name, in the folder for temporary ones."""
+    """Files without a name, in the folder for temporary ones. Inode numbers are reused, so each has its time too."""
     folder, found = f"/proc/{process.pid}/fd", set()
     for number in os.listdir(folder):
         with contextlib.suppress(OSError):
             if int(number) > 2 and os.readlink(path := f"{folder}/{number}").startswith(tempfile.gettempdir()):
-                found |= {stat.st_ino} if not (stat := os.stat(path)).st_nlink else set()
+                found |= {(stat.st_ino, stat.st_mtime_ns)} if not (stat := os.stat(path)).st_nlink else set()
     return found
 
 
