@@ -69,21 +69,27 @@ def test_a_forced_call_is_valid_and_the_same_when_streamed(weights, tmp_path, na
 
 def test_a_streamed_tool_loop_with_parallel_calls(thinker):
     chat, asked, cluster = thinker
-    messages, tools, counts = [*QUESTION], [openai.pydantic_function_tool(Answer)], []
-    asked = asked | {"logit_bias": asked["logit_bias"] | {str(tokenizer_of("qwen3.5", False).token_to_id("Ċ")): 2}}
-    for seed in range(3):
+    messages, tools, counts, ids = [*QUESTION], [openai.pydantic_function_tool(Answer)], [], []
+    line_end = str(tokenizer_of("qwen3.5", False).token_to_id("Ċ"))
+    asked = asked | {"logit_bias": dict.fromkeys(asked["logit_bias"], 2) | {line_end: 2}}
+    for seed in range(12):
         with chat.stream(**asked | {"messages": messages, "seed": seed}, tools=tools, tool_choice="required") as stream:
             message = stream.get_final_completion().choices[0].message
         assert all(isinstance(call.function.parsed_arguments, Answer) for call in message.tool_calls)
         counts.append(len(message.tool_calls))
-        messages += [message, *({"role": "tool", "tool_call_id": c.id, "content": c.id} for c in message.tool_calls)]
+        messages.append(message)
+        for call in message.tool_calls:  # ids are random, so in the prompt they would undo the seed
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": f"Result {len(ids)}."})
+            ids.append(call.id)
+        if len(counts) >= 3 and max(counts) > 1:
+            break
     reply = chat.create(
         **asked | {"messages": messages}, tools=tools, max_tokens=1, extra_body={"return_token_ids": True}
     )
     prompt = cluster.http.post("/detokenize", json={"tokens": reply.prompt_token_ids}).json()["prompt"]
-    ids = {each["content"] for each in messages[2:] if isinstance(each, dict)}
-    assert max(counts) > 1 and len(ids) == sum(counts) and all(each in prompt for each in ids)
-    assert message.reasoning_content == message.reasoning and message.reasoning in prompt
+    assert max(counts) > 1 and len(set(ids)) == sum(counts) and all(f"Result {n}." in prompt for n in range(len(ids)))
+    reasoned = [each for each in messages if hasattr(each, "reasoning")]
+    assert reasoned and all(each.reasoning_content == each.reasoning and each.reasoning in prompt for each in reasoned)
 
 
 def test_parse_with_one_call_from_the_allowed_tools(thinker):
