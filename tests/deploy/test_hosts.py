@@ -71,7 +71,8 @@ def test_each_rank_ships_its_own_shard_and_counts_what_crosses_its_link(site):
         assert gathered < received[name] - received_before[name] < 1.1 * gathered  # the rest is headers and plans
         assert after["stored_bytes"] - before["stored_bytes"] == kv_bytes / 2
         assert after["shipped_bytes"] - before["shipped_bytes"] == pytest.approx(kv_bytes / 2, rel=0.01)
-    assert received["decode0"] - received_before["decode0"] > kv_bytes
+    other, owner = sorted(received[name] - received_before[name] for name in ("decode0", "decode1"))
+    assert owner > kv_bytes and other < kv_bytes / 4
     assert received["router"] - received_before["router"] < kv_bytes / 4
 
 
