@@ -2,17 +2,14 @@
 
 python -m benchmarks.corpus rate [MODEL]
 python -m benchmarks.corpus memory TINY_MODEL
-python -m benchmarks.corpus memory-alone
 
 The server's own rate is that of the same windows as token ids, all sent at once by `Client.score_batch`. The command is
 timed from its start to its exit. The two take turns, and the prefix cache is emptied before each.
-memory-alone is quicker: a stand-in answers with random totals, so that only the command works.
 """
 
 import argparse
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -20,7 +17,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -28,8 +24,6 @@ from pyarrow import parquet
 
 from benchmarks.texts import PROSE
 from splitfill import Client, LocalCluster, ScoreOptions, Settings
-from splitfill.v1 import inference_pb2 as pb
-from splitfill.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 WORDS = " ".join(PROSE).split()
 
@@ -132,38 +126,15 @@ def memory(address, folder, counts, suffixes):
             )
 
 
-class StandIn(InferenceServicer):
-    def Describe(self, request, context):
-        return pb.ModelInfo(name="stand-in")
-
-    def ScoreDocuments(self, request, context):
-        totals = (
-            pb.DocumentTotals(scored_tokens=5, total_logprob=-30 * random.random(), bytes=9) for _ in request.documents
-        )
-        yield pb.DocumentsReply(parts=[pb.DocumentPart(index=at, totals=each) for at, each in enumerate(totals)])
-
-
-def memory_alone(counts, suffixes):
-    server = grpc.server(ThreadPoolExecutor(1))
-    add_InferenceServicer_to_server(StandIn(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    with tempfile.TemporaryDirectory() as name:
-        memory(f"127.0.0.1:{port}", Path(name), counts, suffixes)
-    server.stop(0)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["rate", "memory", "memory-alone"])
+    parser.add_argument("what", choices=["rate", "memory"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=35, help="of each side in a round")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--suffixes", nargs="+", default=[".jsonl.gz", ".parquet"])
     asked = parser.parse_args()
-    if asked.what == "memory-alone":
-        sys.exit(memory_alone(asked.rows, asked.suffixes))
     settings = Settings(asked.model, grpc_port=0, http=False, decode=0, kv_tokens=16384)
     with (
         LocalCluster(settings) as cluster,
